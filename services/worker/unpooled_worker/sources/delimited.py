@@ -1,0 +1,139 @@
+"""CSV, TSV and columns set apart by spaces."""
+
+import csv
+import re
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from .arrays import Integers, joined, matches, to_arrow, to_numpy, where, words_of
+from .dense import DenseTable
+from .dialect import SPACES, find_dialect
+from .job import Job, state
+from .notation import PADDING, is_number, missing_markers
+from .records import records
+from .streams import CHUNK_BYTES, Lines, body
+
+_MOST_CHUNK_BYTES = 2**23
+_BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
+_FIRST_CELLS = 2**13
+
+
+def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | None = None) -> int:
+    """Returns the file's width. With `empty`, an empty cell is that number and no row is skipped."""
+    separator, layout = find_dialect(job, head)
+    if layout is None:
+        return 0
+    kept = table.begin(job, layout.header, layout.width, separator, empty)
+    keeps_empty_rows = job.source.split != "rows" or empty is not None
+    markers = [marker for marker in missing_markers(job.source) if marker or empty is None]
+    parser = _Parser(job, separator, layout.width, kept, [m for m in markers if not is_number(m)])
+    size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MOST_CHUNK_BYTES)
+    # Chunks in flight must not outweigh a block, however many cores there are.
+    threads = max(1, min(job.threads, 16 * job.block_values // size))
+    pending: deque[tuple[Future[pa.RecordBatch], Integers]] = deque()
+    is_first = True
+    with closing(body(job, layout.first_line, size)) as runs, ThreadPoolExecutor(threads) as pool:
+        for run in runs if separator == SPACES else records(job, runs, separator):
+            texts, lines = _without_blanks(job, run, separator, layout.width, keeps_empty_rows)
+            if is_first and len(lines):
+                # A few rows read as text show which columns Arrow can parse straight to doubles.
+                count, is_first = max(20, _FIRST_CELLS // layout.width), False
+                table.add(parser.parse(texts[:count], lines[:count], [], None), lines[:count])
+                texts, lines = texts[count:], lines[count:]
+            if not len(lines):
+                continue
+            numeric = table.known_numbers() if table.mark or b"." not in run.data else []
+            if threads == 1:
+                table.add(parser.parse(texts, lines, numeric, table.mark), lines)
+                continue
+            pending.append((pool.submit(parser.parse, texts, lines, numeric, table.mark), lines))
+            if len(pending) > threads:
+                batch, lines = pending.popleft()
+                table.add(batch.result(), lines)
+        for batch, lines in pending:
+            table.add(batch.result(), lines)
+    return layout.width
+
+
+def _without_blanks(
+    job: Job, run: Lines, separator: str, width: int, keeps_empty_rows: bool
+) -> tuple[pa.Array, Integers]:
+    texts = run.texts()
+    firsts = np.frombuffer(run.data, np.uint8)[np.concatenate([[0], run.ends[:-1]])]
+    blank = (firsts <= ord('"')) | (firsts == ord(separator)) | (firsts > 127)
+    if not blank.any():
+        return texts, run.numbers
+    filler = PADDING.replace("\0", "\\x00") + "\x1a"  # the last is DOS's end of file
+    blank[blank] = matches(where(texts, blank), f'(?:[{filler}\\x{ord(separator):02x}]|"[ \\t]*")*')
+    if keeps_empty_rows and (separator != SPACES or width == 1):
+        cells = to_numpy(pc.count_substring(where(texts, blank), separator)) + 1
+        blank[blank] = (cells != width) & (width > 1)
+    job.count("empty rows skipped", int(blank.sum()))
+    return where(texts, ~blank), run.numbers[~blank]
+
+
+@dataclass(frozen=True)
+class _Parser:
+    job: Job
+    separator: str
+    width: int
+    kept: list[int]
+    markers: list[str]
+
+    def parse(
+        self, texts: pa.Array, lines: Integers, numeric: list[bool], mark: str | None
+    ) -> pa.RecordBatch:
+        """Doubles for the `numeric` columns if all of them are plain, and text otherwise."""
+        if self.separator == SPACES:
+            return self._split_at_spaces(texts, lines, numeric if mark != "," else [])
+        for attempt in [numeric, []] if any(numeric) else [[]]:
+            with suppress(pa.ArrowInvalid):
+                batch = self._split(joined(texts), attempt, mark or ".")
+                if batch.num_rows == len(lines):
+                    return batch if self.kept else batch.select([])
+        counts = [len(cells) or 1 for cells in csv.reader(texts.to_pylist(), delimiter=self.separator)]
+        raise self._ragged(texts, lines, np.array(counts))
+
+    def _split(self, data: pa.Buffer, numeric: list[bool], mark: str) -> pa.RecordBatch:
+        names = [str(at) for at in self.kept or [0]]
+        kinds = [pa.float64() if known else pa.string() for known in numeric or [False] * len(names)]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(self.width))), use_threads=False, block_size=len(data) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict(zip(names, kinds, strict=True)),
+                include_columns=names,
+                null_values=self.markers,
+                decimal_point=mark,
+                check_utf8=False,
+            ),
+        )
+        return table.combine_chunks().to_batches()[0]
+
+    def _split_at_spaces(self, texts: pa.Array, lines: Integers, numeric: list[bool]) -> pa.RecordBatch:
+        words, counts = words_of(texts)
+        if (counts != self.width).any():
+            raise self._ragged(texts, lines, counts)
+        columns = [words.take(to_arrow(np.arange(at, len(words), self.width))) for at in self.kept]
+        for slot in np.flatnonzero(numeric):
+            with suppress(pa.ArrowInvalid):
+                columns[slot] = columns[slot].cast(pa.float64())
+        return pa.RecordBatch.from_arrays(columns, list(map(str, self.kept)))
+
+    def _ragged(self, texts: pa.Array, lines: Integers, counts: Integers) -> Exception:
+        row = int((counts != self.width).argmax())
+        fix = state("separator, skip_lines or last_line")
+        cause = f"a ragged row, of {counts[row]} cells where the table has {self.width}; correct it, or {fix}"
+        return self.job.error(cause, lines[row], private=f"the line is {texts[row].as_py()!r}")

@@ -1,0 +1,89 @@
+"""The separator and layout of delimited text, judged from its first lines."""
+
+import csv
+import re
+from collections import Counter
+
+from .job import MOST_LINE_LENGTH, Job
+from .layout import Layout, Row, find_layout
+from .notation import PADDING, is_number
+
+SPACES = " "  # as a separator, any run of spaces and tabs
+SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", SPACES: "spaces"}
+_SAMPLE_LINES = 300
+
+
+def find_dialect(job: Job, head: list[str]) -> tuple[str, Layout | None]:
+    source = job.source
+    skipped = source.skip_lines or 0
+    separator = source.separator
+    if source.skip_lines is None and source.header is None and (layout := _nist_layout(head)):
+        job.note("lines skipped at the top", f"{layout.first_line - 1}, a NIST reference file's preamble")
+        return SPACES, layout
+    if head[skipped:] and (hint := re.fullmatch(r'"?sep=([,;|\t])"?\W*', head[skipped])):
+        separator, skipped = separator or hint[1], skipped + 1
+    lines = head[skipped : skipped + _SAMPLE_LINES]
+    while head[skipped + len(lines) :] and not any(line.strip(PADDING + ",;") for line in lines):
+        lines = head[skipped : skipped + 2 * len(lines)]
+    separator = separator or _likeliest(job, lines)
+    layout = find_layout(job, _rows(lines, separator, skipped))
+    if layout and layout.width > 1:
+        job.note("separator", SEPARATOR_NAMES.get(separator, repr(separator)))
+    return separator, layout
+
+
+def _nist_layout(head: list[str]) -> Layout | None:
+    """Prose, then `Data:` with the names, perhaps a rule, and nothing but numbers."""
+    at = max((at for at, line in enumerate(head[:_SAMPLE_LINES]) if line.startswith("Data: ")), default=0)
+    if not at:
+        return None
+    names = head[at].split()[1:]
+    start = at + 1 + (re.match(r"-+\s*$", "".join(head[at + 1 : at + 2])) is not None)
+    cells = "".join(head[start : start + 1]).split()
+    return (
+        Layout(names, len(names), start + 1)
+        if len(cells) == len(names) and all(map(is_number, cells))
+        else None
+    )
+
+
+def _rows(lines: list[str], separator: str, skipped: int = 0) -> list[Row]:
+    if separator == SPACES:
+        return [Row(at, line.split() or [""], at) for at, line in enumerate(lines, skipped + 1)]
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MOST_LINE_LENGTH))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows: list[Row] = []
+    for cells in reader:
+        line = rows[-1].last_line + 1 if rows else skipped + 1
+        rows.append(Row(line, [cell.strip(PADDING) for cell in cells or [""]], skipped + reader.line_num))
+    return rows
+
+
+def _likeliest(job: Job, lines: list[str]) -> str:
+    lines = [line for line in lines if line.strip(PADDING)]
+    if len(lines) > 1 and not is_number(top := lines[0].strip(PADDING)) and not re.search("[,;\t|]", top):
+        # One name above numbers with decimal commas is one column, not a title above two.
+        if all(is_number(line.strip(PADDING)) for line in lines[1:]) and any("," in line for line in lines):
+            return ";"
+    text = "".join(lines)
+    scores = {}
+    for separator in (separator for separator in "\t;|," if separator in text):
+        rows = [row.cells for row in _rows(lines, separator)]
+        tail = rows[len(rows) // 2 :][-20:]
+        if 2 * sum(len(cells) > 1 for cells in tail) >= len(tail) or len(rows[0]) > 1:
+            width, alike = Counter(map(len, rows)).most_common(1)[0]
+            scores[separator] = (width > 1, _numeric_share(tail), alike)
+    if scores:
+        return max(scores, key=scores.__getitem__)
+    rows = [line.split() for line in lines]
+    tail = rows[len(rows) // 2 :][-20:]
+    if '"' not in text and 2 * sum(len(cells) > 1 for cells in tail) > len(tail):
+        is_regular = len(set(map(len, rows))) == 1 and ".csv" not in job.path.name.lower()
+        if _numeric_share(tail) > (0 if is_regular else 0.7):
+            return SPACES
+    return ","
+
+
+def _numeric_share(rows: list[list[str]]) -> float:
+    cells = [cell for cells in rows for cell in cells[:200] if cell]
+    return sum(map(is_number, cells)) / max(1, len(cells))

@@ -1,0 +1,59 @@
+"""The reading of one file: its settings, its limits, and how it reports."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from unpooled.errors import DataError, UnpooledError
+
+from .source import Source
+
+MOST_BLOCK_ROWS = 2**21
+MOST_DENSE_COLUMNS = 100_000
+MOST_SPARSE_COLUMNS = 2**21
+MOST_LINE_LENGTH = 2**24
+
+
+@dataclass
+class Job:
+    source: Source
+    path: Path
+    block_values: int
+    threads: int
+    progress: Callable[[float], None]
+    notes: dict[str, str]
+    unit: str = "line"  # what the file's own tools call a record's position
+
+    def error(self, cause: str, line: int = 0, column: str = "", private: str = "") -> DataError:
+        """`cause` and `column` leave the party. What is quoted from the file goes in `private`."""
+        place = [self.path.name, column and f"column {column!r}", line and f"{self.unit} {line}"]
+        return DataError(f"{', '.join(str(part) for part in place if part)}: {cause}", private[:200])
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around calls to a library, whose errors come in every class and may quote the file."""
+        try:
+            yield
+        except (UnpooledError, MemoryError):
+            raise
+        except Exception as error:
+            system = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None
+            cause = system or "the file is damaged, cut short, or not in the format that it seems to be"
+            raise self.error(cause, private=f"{type(error).__name__}: {error}") from None
+
+    def note(self, topic: str, finding: str) -> None:
+        """Record how the file was understood. A folder's files may each add their own finding."""
+        findings = self.notes[topic].split(" | ") if topic in self.notes else []
+        if finding not in findings and len(findings) < 8:
+            self.notes[topic] = " | ".join([*findings, finding])
+
+    def count(self, topic: str, more: int) -> None:
+        if more:
+            self.notes[topic] = str(int(self.notes.get(topic, 0)) + more)
+
+
+def state(setting: str) -> str:
+    """How an error words its fix."""
+    return f"state {setting} in the source's TOML file"

@@ -1,0 +1,35 @@
+"""Reads a source's files, one after another, as one table."""
+
+from collections.abc import Callable
+
+from .job import Job
+from .model import Block, Table
+from .source import Source
+
+
+def read(
+    source: Source,
+    emit: Callable[[Block], None],
+    *,
+    block_values: int,
+    threads: int,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Table:
+    """Stream the source to `emit` in row order, in blocks of about `block_values` cells or entries.
+
+    The result does not depend on `threads`. Both callbacks run on the caller's thread.
+    """
+    # Late, so that a worker whose cache is current never loads Arrow.
+    from .formats import Shard
+
+    paths = source.data_files()
+    shard = Shard(source, emit)
+    notes = {"files": str(len(paths))} if len(paths) > 1 else {}
+    for done, path in enumerate(paths):
+
+        def report(share: float, done: int = done) -> None:
+            progress((done + min(share, 1.0)) / len(paths))
+
+        shard.add(Job(source, path, block_values, threads, report, notes))
+        report(1.0)
+    return shard.finish(notes)
