@@ -42,6 +42,12 @@ def strings(texts: Sequence[str]) -> pa.Array:
     return cut(b"".join(encoded), np.cumsum(list(map(len, encoded))))
 
 
+def batch_of(columns: list[pa.Array], rows: int) -> pa.RecordBatch:
+    if not columns:
+        return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+    return pa.RecordBatch.from_arrays(columns, [""] * len(columns))
+
+
 def joined(texts: pa.Array) -> pa.Buffer:
     """The bytes of all the strings, end to end."""
     offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset :]

@@ -1,7 +1,5 @@
 """CSV, TSV and columns set apart by spaces."""
 
-import csv
-import re
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -12,7 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from .arrays import Integers, joined, matches, to_arrow, to_numpy, where, words_of
+from unpooled.errors import DataError
+
+from .arrays import Integers, batch_of, joined, matches, to_arrow, to_numpy, where, words_of
 from .dense import DenseTable
 from .dialect import SPACES, find_dialect
 from .job import Job, state
@@ -23,12 +23,14 @@ from .streams import CHUNK_BYTES, Lines, body
 _MOST_CHUNK_BYTES = 2**23
 _BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
 _FIRST_CELLS = 2**13
+_NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers are plain
 
 
 def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | None = None) -> int:
     """Returns the file's width. With `empty`, an empty cell is that number and no row is skipped."""
     separator, layout = find_dialect(job, head)
     if layout is None:
+        _check_empty(job, len(head) + 1, separator)
         return 0
     kept = table.begin(job, layout.header, layout.width, separator, empty)
     keeps_empty_rows = job.source.split != "rows" or empty is not None
@@ -36,7 +38,7 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
     parser = _Parser(job, separator, layout.width, kept, [m for m in markers if not is_number(m)])
     size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MOST_CHUNK_BYTES)
     # Chunks in flight must not outweigh a block, however many cores there are.
-    threads = max(1, min(job.threads, 16 * job.block_values // size))
+    threads = min(job.threads, max(2, 16 * job.block_values // size))
     pending: deque[tuple[Future[pa.RecordBatch], Integers]] = deque()
     is_first = True
     with closing(body(job, layout.first_line, size)) as runs, ThreadPoolExecutor(threads) as pool:
@@ -49,7 +51,7 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
                 texts, lines = texts[count:], lines[count:]
             if not len(lines):
                 continue
-            numeric = table.known_numbers() if table.mark or b"." not in run.data else []
+            numeric = table.known_numbers()
             if threads == 1:
                 table.add(parser.parse(texts, lines, numeric, table.mark), lines)
                 continue
@@ -60,6 +62,13 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
         for batch, lines in pending:
             table.add(batch.result(), lines)
     return layout.width
+
+
+def _check_empty(job: Job, first: int, separator: str) -> None:
+    with closing(body(job, first)) as runs:
+        for run in runs:
+            if len(lines := _without_blanks(job, run, separator, 1, False)[1]):
+                raise job.error(f"the table starts too far down to be found; {state('skip_lines')}", lines[0])
 
 
 def _without_blanks(
@@ -92,14 +101,15 @@ class _Parser:
     ) -> pa.RecordBatch:
         """Doubles for the `numeric` columns if all of them are plain, and text otherwise."""
         if self.separator == SPACES:
-            return self._split_at_spaces(texts, lines, numeric if mark != "," else [])
+            is_plain = mark == "." or not to_numpy(pc.match_substring(texts, ".")).any()
+            return self._split_at_spaces(texts, lines, numeric if is_plain else [])
         for attempt in [numeric, []] if any(numeric) else [[]]:
             with suppress(pa.ArrowInvalid):
-                batch = self._split(joined(texts), attempt, mark or ".")
+                batch = self._split(joined(texts), attempt, mark or _NO_MARK)
                 if batch.num_rows == len(lines):
                     return batch if self.kept else batch.select([])
-        counts = [len(cells) or 1 for cells in csv.reader(texts.to_pylist(), delimiter=self.separator)]
-        raise self._ragged(texts, lines, np.array(counts))
+        unquoted = pc.replace_substring_regex(texts, '"[^"]*"', "")
+        raise self._ragged(texts, lines, to_numpy(pc.count_substring(unquoted, self.separator)) + 1)
 
     def _split(self, data: pa.Buffer, numeric: list[bool], mark: str) -> pa.RecordBatch:
         names = [str(at) for at in self.kept or [0]]
@@ -130,10 +140,12 @@ class _Parser:
         for slot in np.flatnonzero(numeric):
             with suppress(pa.ArrowInvalid):
                 columns[slot] = columns[slot].cast(pa.float64())
-        return pa.RecordBatch.from_arrays(columns, list(map(str, self.kept)))
+        return batch_of(columns, len(lines))
 
-    def _ragged(self, texts: pa.Array, lines: Integers, counts: Integers) -> Exception:
+    def _ragged(self, texts: pa.Array, lines: Integers, counts: Integers) -> DataError:
         row = int((counts != self.width).argmax())
         fix = state("separator, skip_lines or last_line")
-        cause = f"a ragged row, of {counts[row]} cells where the table has {self.width}; correct it, or {fix}"
+        cause = (
+            f"a ragged row: the table has {self.width} columns, this row {counts[row]}; correct it, or {fix}"
+        )
         return self.job.error(cause, lines[row], private=f"the line is {texts[row].as_py()!r}")

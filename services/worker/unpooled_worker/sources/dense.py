@@ -39,7 +39,6 @@ class DenseTable:
         self._source = source
         self._emit = emit
         self._stated = Statements(source)
-        self._markers = notation.missing_markers(source)
         self._columns: list[_Column] = []
         self._first: Job | None = None
         self._block = np.empty((0, 0))
@@ -77,10 +76,14 @@ class DenseTable:
         self._sums = np.zeros(len(self._columns))
         ours = {name_key(column.name): column.name for column in self._columns}
         for key in sorted(ours.keys() ^ kept.keys()):
-            which = "lacks this column, which" if key in ours else "has this column, unlike"
-            cause = f"the file {which} {self._first.path.name}{' has' if key in ours else ''}"
+            has, lacks = (self._first, job) if key in ours else (job, self._first)
+            cause = f"{has.path.name} has this column, but {lacks.path.name} lacks it"
             raise job.error(cause, column=ours.get(key) or names[kept[key]])
         return [kept[key] for key in ours]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self._columns]
 
     def known_numbers(self) -> list[bool]:
         """For each column, whether a reader may parse it as numbers itself."""
@@ -101,7 +104,7 @@ class DenseTable:
             ):
                 if len(slots):
                     values[slots] = convert(batch.select(slots.tolist()), slots, lines)
-        if stated := notation.marker_values(self._source.missing):
+        if stated := notation.marker_values(self._job.source.missing):
             values[np.isin(values, stated) & np.array(self.known_numbers())[:, None]] = np.nan
         for slot, markers in self._own_markers.items():
             if self._columns[slot].holds == "numbers":
@@ -156,7 +159,7 @@ class DenseTable:
         if self._empty is not None:
             empty = notation.among(cells, [""])
             parsed.values[empty], parsed.numbers[empty] = self._empty, True
-        values = parsed.values[codes]
+        values: Floats = parsed.values[codes]
         wordy = parsed.words[codes].any(axis=1)
         for at, column in enumerate(columns):
             if column.holds == "numbers" and not wordy[at]:
@@ -243,12 +246,9 @@ class DenseTable:
         with np.errstate(all="ignore"):
             sums = np.isclose(self._sums, 2 * last, rtol=1e-3, atol=0) & (last != 0) & self.known_numbers()
         for column, code in zip(self._columns, last, strict=True) if sums.any() else ():
-            if column.holds == "text" and not self._stated.is_text(column.name):
-                if _TOTAL.fullmatch(column.labels.label(code)):
-                    fix = state(f"last_line = {line - 1}")
-                    raise job.error(
-                        f"a row of totals is not a record; remove it, or {fix}", line, column.name
-                    )
+            if not self._stated.is_text(column.name) and _TOTAL.fullmatch(column.labels.label(code)):
+                fix = state(f"last_line = {line - 1}")
+                raise job.error(f"a row of totals is not a record; remove it, or {fix}", line, column.name)
 
 
 def _encode(labels: Labels, cells: pa.Array, spelt: Integers) -> Floats | float:
@@ -256,4 +256,4 @@ def _encode(labels: Labels, cells: pa.Array, spelt: Integers) -> Floats | float:
         return 0.0
     distinct = to_arrow(spelt).dictionary_encode()
     codes = np.array(list(map(labels.code, cells.take(distinct.dictionary).to_pylist())), np.float64)
-    return codes[to_numpy(distinct.indices)]
+    return codes.take(to_numpy(distinct.indices))

@@ -6,7 +6,7 @@ from collections import Counter
 
 from .job import MOST_LINE_LENGTH, Job
 from .layout import Layout, Row, find_layout
-from .notation import PADDING, is_number
+from .notation import DEFAULT_MISSING, PADDING, is_number
 
 SPACES = " "  # as a separator, any run of spaces and tabs
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", SPACES: "spaces"}
@@ -61,10 +61,11 @@ def _rows(lines: list[str], separator: str, skipped: int = 0) -> list[Row]:
 
 def _likeliest(job: Job, lines: list[str]) -> str:
     lines = [line for line in lines if line.strip(PADDING)]
-    if len(lines) > 1 and not is_number(top := lines[0].strip(PADDING)) and not re.search("[,;\t|]", top):
-        # One name above numbers with decimal commas is one column, not a title above two.
-        if all(is_number(line.strip(PADDING)) for line in lines[1:]) and any("," in line for line in lines):
-            return ";"
+    # One name above numbers with decimal commas is one column, not a title above two.
+    top, *rest = [line.strip(PADDING) for line in lines] or [""]
+    is_name = not is_number(top) and not re.search("[,;\t|]", top)
+    if is_name and "," in "".join(rest) and all(is_number(cell) or cell in DEFAULT_MISSING for cell in rest):
+        return "\t"
     text = "".join(lines)
     scores = {}
     for separator in (separator for separator in "\t;|," if separator in text):

@@ -1,15 +1,20 @@
 """Where a table starts among a file's first rows, and whether it has a header."""
 
+import re
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 from .job import Job, state
 from .labels import standard
+from .naming import Statements
 from .notation import is_number, missing_markers
+from .source import name_key
 
 _MOST_TITLE_ROWS = 50
 _EVIDENCE_CELLS = 20_000
+_SLIP = re.compile(r"[^\w]*\d|#[A-Z/0]+[!?]")  # more like a mistyped number than a name: <5, 12kg, #REF!
 
 
 class Row(NamedTuple):
@@ -32,7 +37,8 @@ def find_layout(job: Job, sample: list[Row]) -> Layout | None:
     """None if the file has no cells. `sample` starts after any lines that the source skips."""
     rows = [row for row in sample if row.filled]
     if not rows:
-        return Layout(None, len(sample[0].cells), sample[0].line) if sample and sample[0].cells else None
+        are_records = job.source.split != "rows" and sample and sample[0].cells
+        return Layout(None, len(sample[0].cells), sample[0].line) if are_records else None
     source = job.source
     markers = set(missing_markers(source)).union(*source.column_missing.values())
     titles = 0 if source.skip_lines is not None else _count_titles(rows, markers, source.header)
@@ -44,7 +50,7 @@ def find_layout(job: Job, sample: list[Row]) -> Layout | None:
         job.note("header", "none")
         return Layout(None, len(first.cells), first.line if titles else sample[0].line)
     job.note("header", f"{job.unit} {first.line}")
-    header = first.cells
+    header = [first.cells[0].removeprefix("# "), *first.cells[1:]]  # as numpy writes it
     # The header and the data need not agree on a separator at the end of the line.
     if below and all(len(row.cells) == len(header) + 1 and not row.cells[-1] for row in below):
         header = [*header, ""]
@@ -57,34 +63,39 @@ def _count_titles(rows: list[Row], markers: set[str], has_header: bool | None) -
     """How many rows at the top are titles or export details. A row that may be a record is neither."""
     tail = rows[len(rows) // 2 :][-50:]
     width = Counter(len(row.cells) for row in reversed(tail)).most_common(1)[0][0]
-    used = len({at for row in tail for at, cell in enumerate(row.cells[:width]) if cell})
 
     def is_word(cell: str) -> bool:
         return cell not in markers and not is_number(cell)
 
-    for count, row in enumerate(rows[:_MOST_TITLE_ROWS] if has_header is not False else ()):
+    if has_header is not False and (count := _rows_above_names(rows, tail, width, is_word)) is not None:
+        return count
+    for count, row in enumerate(rows):
+        is_prose = _is_comment(row) or (len(row.cells) == 1 and is_word(row.cells[0]))
+        if len(row.cells) == width or not is_prose:
+            return count
+    return 0
+
+
+def _rows_above_names(
+    rows: list[Row], tail: list[Row], width: int, is_word: Callable[[str], bool]
+) -> int | None:
+    """The place of the first full row of words, if only remarks stand above it."""
+    used = len({at for row in tail for at, cell in enumerate(row.cells[:width]) if cell})
+    has_numbers = not all(map(_all_words, tail))
+    gaps = [False, *(later.line > earlier.last_line + 1 for earlier, later in pairwise(rows)), False]
+    for count, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         names = [cell for cell in row.cells if cell]
-        after_gap = count > 0 and row.line > rows[count - 1].last_line + 1
-        is_wide = len(names) >= used - (used > 1 and not row.cells[0]) and len(row.cells) >= width - 1
-        if is_wide and all(map(is_word, names)) and not names[0].startswith("#"):
-            next_row = rows[count + 1] if count + 1 < len(rows) else row
-            is_title_too = used <= 2 and next_row.line > row.last_line + 1 and _all_words(next_row)
-            if is_title_too and any(not _all_words(later) for later in rows[count + 2 :]):
-                continue
-            if after_gap or all(above.filled < len(names) or _is_comment(above) for above in rows[:count]):
-                # Above a row of words in a table of words, a short row is a header or a record.
-                if after_gap or not all(map(_all_words, tail)) or all(r.filled == 1 for r in rows[:count]):
-                    return count
-            break
+        # The first column may go without a name, as an index does.
+        is_full = len(names) >= used - (used > 1 and not row.cells[0]) and len(row.cells) >= width - 1
+        # In a narrow table a title is as wide as the header, and only the gap below it tells.
+        heads_names = used <= 2 and has_numbers and gaps[count + 1] and _all_words(rows[count + 1])
+        if is_full and all(map(is_word, names)) and not heads_names and not _is_comment(row):
+            most = len(names) - 1 if has_numbers else min(1, len(names) - 1)
+            are_short = all(above.filled <= most or _is_comment(above) for above in rows[:count])
+            return count if gaps[count] or are_short else None
         if not is_word(names[0]) or (len(names) > max(2, used // 2) and not _is_comment(row)):
             break
-    count = 0
-    while count < len(rows) - 1 and len(rows[count].cells) != width:
-        row = rows[count]
-        if not (_is_comment(row) or (len(row.cells) == 1 and is_word(row.cells[0]))):
-            break
-        count += 1
-    return count
+    return None
 
 
 def _is_comment(row: Row) -> bool:
@@ -97,31 +108,40 @@ def _all_words(row: Row) -> bool:
 
 def _is_header(job: Job, first: Row, below: list[Row], markers: set[str]) -> bool:
     """Names leave the party and cells must not, so a first row that could be either is refused."""
-    names = job.source.names
-    if names and [name.casefold() for name in names] == [cell.casefold() for cell in first.cells]:
+    source, stated = job.source, Statements(job.source)
+    names = source.names or [f"c{at}" for at in range(1, len(first.cells) + 1)]
+    keys = list(map(name_key, first.cells))
+    if source.names and keys == list(map(name_key, source.names)):
+        return True
+    if not source.names and any(name_key(name) in keys for name in [*source.types, *source.leave_out]):
         return True
     fix = state("header = true or header = false")
-    fitting = [row.cells for row in below if row.cells != first.cells]
+    others = [row.cells for row in below if row.cells != first.cells]
     columns = [
-        [cells[at] for cells in fitting if at < len(cells) and cells[at] not in markers]
+        [cells[at] for cells in others if at < len(cells) and cells[at] not in markers]
         for at in range(len(first.cells))
     ]
-    numeric = [bool(column) and 2 * sum(map(is_number, column)) >= len(column) for column in columns]
+    may_mix = {at for at, name in enumerate(names) if stated.is_text(name) or not stated.keeps(name)}
+    numeric = {at for at, cells in enumerate(columns) if 2 * sum(map(is_number, cells)) >= len(cells) > 0}
     words = [at for at, cell in enumerate(first.cells) if cell not in markers and not is_number(cell)]
     numbers = [cell for cell in first.cells if cell not in markers and is_number(cell)]
-    over_numbers = [at for at in words if numeric[at]]
+    over_numbers = [at for at in words if at in numeric and at not in may_mix]
     like_data = any(first.cells[at] in columns[at] or standard(first.cells[at]) for at in words)
-    if over_numbers and (numbers or like_data):
+    if over_numbers and (numbers or like_data or all(_SLIP.match(first.cells[at]) for at in over_numbers)):
         cause = f"a word among numbers, unless this {job.unit} is a header; correct it, or {fix}"
         at = over_numbers[0]
-        raise job.error(cause, first.line, f"c{at + 1}", f"the cell is {first.cells[at]!r}")
-    if _counts_up(numbers, [cell for at, column in enumerate(columns) if numeric[at] for cell in column]):
+        name = names[at] if at < len(names) else ""
+        raise job.error(cause, first.line, name, f"the cell is {first.cells[at]!r}")
+    if _counts_up(numbers, [cell for at in numeric for cell in columns[at]]):
         raise job.error(f"numbers that count up may be a header or a record; {fix}", first.line)
     if numbers or like_data or not words:
         return False
-    if over_numbers or not any(columns) or any(_stands_out(first.cells[at], columns[at]) for at in words):
+    is_mostly_named = 2 * len(words) >= sum(map(bool, columns))
+    if is_mostly_named and (over_numbers or not any(columns)):
         return True
-    raise job.error(f"with only text below it, this may be a header or a record; {fix}", first.line)
+    if is_mostly_named and any(_stands_out(first.cells[at], columns[at]) for at in words):
+        return True
+    raise job.error(f"this {job.unit} may be a header or a record; {fix}", first.line)
 
 
 def _counts_up(numbers: list[str], below: list[str]) -> bool:

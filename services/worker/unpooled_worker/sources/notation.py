@@ -60,7 +60,7 @@ def reads_either_way(cells: pa.Array) -> Mask:
 
 def decimal_mark(cells: pa.Array, separator: str | None) -> str | None:
     """The mark that the cells show: None if they show none, and "" if they read both ways."""
-    marked = where(cells, matches(cells, f"[^A-DF-Za-df-z]*[.,][-+0-9eE.,]*"))
+    marked = where(cells, matches(cells, "[^A-DF-Za-df-z]*[.,][-+0-9eE.,]*"))
     point, comma = (matches(marked, _NUMBER[mark]) for mark in ".,")
     if (point & ~comma).any():
         return "."

@@ -8,7 +8,15 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from unpooled.errors import DataError, SettingsError, explain
 
@@ -42,7 +50,7 @@ class Source(BaseModel):
     rows: tuple[Count, Count] | None = None
     columns: tuple[Count, Count] | None = None
 
-    names: tuple[str, ...] | None = None
+    names: tuple[str, ...] | None = Field(default=None, min_length=1)
     types: dict[str, Type] = {}
     leave_out: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
@@ -107,6 +115,13 @@ class Source(BaseModel):
             raise SettingsError(f"{path.name}: {error.strerror}") from None
         except ValueError as error:
             raise SettingsError(f"{path.name} is not valid TOML in UTF-8: {error}") from None
+
+    @field_serializer("path", when_used="json")
+    def _as_text(self, path: Path) -> str:
+        return os.fsencode(path).decode(errors="backslashreplace")
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     @property
     def row_range(self) -> tuple[int, int] | None:

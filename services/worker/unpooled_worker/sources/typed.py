@@ -1,19 +1,22 @@
 """Parquet, Arrow and npy: files that state their columns' types."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .arrays import strings, to_arrow
+from .arrays import batch_of, strings, to_arrow
 from .dense import DenseTable
 from .job import Job, state
-from .naming import Statements, column_names
+from .naming import Statements
 
 _BATCH_VALUES = 2**18
 _LEAST_BATCH_ROWS = 128
+_NEITHER = f"neither numbers nor text; {state('it under leave_out')}"
+
+_Batches = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file read so far
 
 
 def read_parquet(job: Job, table: DenseTable) -> None:
@@ -23,14 +26,16 @@ def read_parquet(job: Job, table: DenseTable) -> None:
         file = pyarrow.parquet.ParquetFile(
             job.path, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
         )
+        names = file.schema_arrow.names
 
-    def batches(kept: list[int]) -> Iterator[pa.RecordBatch]:
-        names = [file.schema_arrow.names[at] for at in kept]
-        for batch in file.iter_batches(_batch_rows(len(kept)), columns=names, use_threads=job.threads > 1):
-            yield batch.select(names)
+    def batches(kept: list[int]) -> _Batches:
+        wanted, done = [names[at] for at in kept], 0
+        for batch in file.iter_batches(_batch_rows(len(kept)), columns=wanted, use_threads=job.threads > 1):
+            done += batch.num_rows
+            yield batch.select(wanted), done / max(1, file.metadata.num_rows)
 
     with file:
-        _feed(job, table, file.schema_arrow, file.metadata.num_rows, batches)
+        _feed(job, table, names, len(names), batches)
 
 
 def read_arrow(job: Job, table: DenseTable) -> None:
@@ -38,19 +43,20 @@ def read_arrow(job: Job, table: DenseTable) -> None:
         # Mapped, since the writer chose the size of a batch.
         file = pa.memory_map(str(job.path))
         is_file = file.read_at(min(6, file.size()), 0) == b"ARROW1"
+        file.seek(0)
         reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
 
-    def batches(kept: list[int]) -> Iterator[pa.RecordBatch]:
+    def batches(kept: list[int]) -> _Batches:
         step = _batch_rows(len(kept))
-        for at, batch in enumerate(
-            map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        ):
+        stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        for at, batch in enumerate(stored):
             batch.validate(full=True)
-            yield from (batch.select(kept).slice(start, step) for start in range(0, batch.num_rows, step))
-            job.progress((at + 1) / reader.num_record_batches if is_file else file.tell() / file.size())
+            share = at / reader.num_record_batches if is_file else file.tell() / file.size()
+            for start in range(0, batch.num_rows, step):
+                yield batch.slice(start, step).select(kept), share
 
     with file:
-        _feed(job, table, reader.schema, None, batches)
+        _feed(job, table, reader.schema.names, len(reader.schema), batches)
 
 
 def read_npy(job: Job, table: DenseTable) -> None:
@@ -58,74 +64,59 @@ def read_npy(job: Job, table: DenseTable) -> None:
         try:
             array = np.load(job.path, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
-            cause = "the array is cut short or holds Python objects; save it with a numeric dtype"
+            cause = "the array is damaged, or holds Python objects; save it with a numeric dtype"
             raise job.error(cause, private=str(error)) from None
-    fields = array.dtype.names
+        fields = list(array.dtype.names or ())
     if array.ndim not in ((1,) if fields else (1, 2)):
         raise job.error(f"the array has {array.ndim} dimensions; a table has rows and columns")
-    if fields is None and array.ndim == 1:
+    if not fields and array.ndim == 1:
         array = array[:, None]
-    width = len(fields) if fields else array.shape[1]
-    kept = table.begin(job, list(fields) if fields else None, width)
-    names = column_names(job, list(fields) if fields else None, width)
 
-    def batches() -> Iterator[pa.RecordBatch]:
+    def batches(kept: list[int]) -> _Batches:
         step = _batch_rows(len(kept))
         for start in range(0, len(array), step):
             rows = np.asarray(array[start : start + step])
-            columns = [
-                _from_numpy(job, names[at], rows[fields[at]] if fields else rows[:, at]) for at in kept
-            ]
-            yield (
-                pa.RecordBatch.from_arrays(columns, [names[at] for at in kept]) if kept else _bare(len(rows))
-            )
+            columns = [_from_numpy(job, at, rows[fields[at]] if fields else rows[:, at]) for at in kept]
+            yield batch_of(columns, len(rows)), start / len(array)
 
-    _add(job, table, [names[at] for at in kept], len(array), batches())
+    _feed(job, table, fields or None, len(fields) or array.shape[1], batches)
 
 
-def _bare(rows: int) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
-
-
-def _from_numpy(job: Job, name: str, values: NDArray[Any]) -> pa.Array:
+def _from_numpy(job: Job, at: int, values: NDArray[Any]) -> pa.Array:
     if values.ndim > 1 or values.dtype.kind not in "fiubUSM":
-        raise job.error(
-            f"its values are neither numbers nor text; {state('it under leave_out')}", column=name
-        )
+        raise job.error(f"column {at + 1} holds {_NEITHER}")
     if values.dtype.kind in "USM":
         return strings(["" if text == "NaT" else text for text in values.astype(str).tolist()])
-    return to_arrow(values if values.dtype.kind == "b" else values.astype(values.dtype.newbyteorder("=")))
+    native = np.float64 if values.dtype.kind == "f" else values.dtype.newbyteorder("=")
+    return to_arrow(values.astype(native))
 
 
 def _batch_rows(width: int) -> int:
     return max(_LEAST_BATCH_ROWS, _BATCH_VALUES // max(1, width))
 
 
-def _feed(job: Job, table: DenseTable, schema: pa.Schema, rows: int | None, batches: Any) -> None:
-    # pandas stores a row index that has no name as a column, which is none of the table's.
-    own = [at for at, name in enumerate(schema.names) if not name.startswith("__index_level_")]
-    header = [schema.names[at] for at in own]
-    if header:
-        kept = table.begin(job, header, len(header))
-        names = column_names(job, header, len(header))
-        _add(job, table, [names[at] for at in kept], rows, batches([own[at] for at in kept]))
-
-
-def _add(
-    job: Job, table: DenseTable, names: list[str], rows: int | None, batches: Iterator[pa.RecordBatch]
+def _feed(
+    job: Job, table: DenseTable, header: list[str] | None, width: int, read: Callable[[list[int]], _Batches]
 ) -> None:
-    stated = Statements(job.source)
+    # pandas stores a row index that has no name as a column, which is none of the table's.
+    own = [at for at in range(width) if not (header and header[at].startswith("__index_level_"))]
+    if not own:
+        return
+    kept = table.begin(job, header and [header[at] for at in own], len(own))
+    names, stated = table.names, Statements(job.source)
     as_text = list(map(stated.is_text, names))
-    done = 0
-    while True:
+    batches = read([own[at] for at in kept])
+    done, last = 0, job.source.last_line
+    while done != last:
         with job.reading():
-            if (batch := next(batches, None)) is None:
+            batch, share = next(batches, (None, 1.0))
+            if batch is None:
                 return
+            batch = batch if last is None else batch.slice(0, min(last - done, batch.num_rows))
             columns = [_plain(job, *column) for column in zip(names, batch.columns, as_text, strict=True)]
-        table.add(pa.RecordBatch.from_arrays(columns, names), np.arange(batch.num_rows) + done + 1)
+        table.add(batch_of(columns, batch.num_rows), np.arange(batch.num_rows) + done + 1)
         done += batch.num_rows
-        if rows:
-            job.progress(done / rows)
+        job.progress(share)
 
 
 def _plain(job: Job, name: str, column: pa.Array, as_text: bool) -> pa.Array:
@@ -141,7 +132,8 @@ def _plain(job: Job, name: str, column: pa.Array, as_text: bool) -> pa.Array:
         column = column.cast(pa.timestamp(kind.unit, "UTC"))
     try:
         # Decimals too go through text, since Arrow's direct cast misses the nearest double.
-        return column.cast(pa.string())
+        column = column.cast(pa.string())
+        column.validate(full=True)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        cause = f"its values are neither numbers nor text; {state('it under leave_out')}"
-        raise job.error(cause, column=name, private=f"its type is {kind}") from None
+        raise job.error(f"it holds {_NEITHER}", column=name, private=f"its type is {kind}") from None
+    return column
