@@ -1,0 +1,266 @@
+"""Delimited text, as people save it."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import subprocess
+import sys
+import zipfile
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reading_helpers import Loaded, refusal, save
+
+CLEAN = "name,age,weight\nZoë,63,70.5\nBob,,1234.25\nAnn,58,-0.5\n"
+CELLS = {"name": ["Zoë", "Bob", "Ann"], "age": [63, None, 58], "weight": [70.5, 1234.25, -0.5]}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAME = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
+    "no last line end": CLEAN.strip(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "decomposed accent": CLEAN.replace("ë", "e\u0308"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1234", "1.234"),
+    "thousands spaces": GERMAN.replace("1234", "1\xa0234"),
+    "thousands commas": CLEAN.replace("1234.25", '"1,234.25"'),
+    "quoted decimal commas": 'name,age,weight\nZoë,63,"70,5"\nBob,,"1234,25"\nAnn,58,"-0,5"\n',
+    "minus sign": CLEAN.replace("-", "\u2212"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",,", ",NA,").replace(",", "   "),
+    "padded": CLEAN.replace(",", " , "),
+    "padded quotes": CLEAN.replace("Bob", ' "Bob" ').replace("63", ' "63"'),
+    "title": "Ward export\n\n" + CLEAN,
+    "padded title": "Ward export,,\n,,\n" + CLEAN,
+    "export details": "Exported,2024-01-05\nRows,3\n\n" + CLEAN,
+    "comments": "# one, two, three, four\n" + CLEAN,
+    "numpy header": "# " + CLEAN,
+    "separator hint": "sep=;\n" + GERMAN,
+    "blank rows": CLEAN.replace("Bob", '\n , ,\n"","",""\n  \nBob') + ",,\n\n",
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": CLEAN.replace("5\n", "5,\n"),
+    **{marker: CLEAN.replace(",,", f",{marker},") for marker in ["?", "NA", "NaN", "n/a", ".", " NULL "]},
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_each_form_gives_the_clean_table(tmp_path, form):
+    assert Loaded(save(tmp_path, SAME[form], "data.txt")).cells == CELLS
+
+
+def zipped(data):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("data.csv", data)
+    return buffer.getvalue()
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zip": zipped}
+PACKERS["zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
+PACKERS["lz4"] = lambda data: pa.compress(data, "lz4", asbytes=True)
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_compressed_text_reads_whole_or_not_at_all(tmp_path, suffix):
+    packed = PACKERS[suffix](CLEAN.encode())
+    assert Loaded(save(tmp_path, packed, f"data.csv.{suffix}")).cells == CELLS
+    assert "cut short" in str(refusal(save(tmp_path, packed[:-12], f"data.csv.{suffix}")))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("a,b\n1,SECRET\n3,4\n5,6\n", "column 'b', line 2: a word among numbers"),
+        ("a,b\n1,2\n\n3,SECRET\n", "column 'b', line 4: a word among numbers"),
+        ('a,b\n"x\ny",2\nz,SECRET\n', "column 'b', line 4: a word among numbers"),
+        ("1,SECRET\n3,4\n5,6\n", "column 'c2', line 1: a word among numbers"),
+        ("ward,SECRET\nward,4\nother,6\n", "column 'c2', line 1: a word among numbers"),
+        ("Ann,12SECRET\nBob,4\n", "column 'c2', line 1: a word among numbers"),
+        ("a,b\n1,SECRET\n2,x\n3,4\n", "column 'b', line 4: a number, but line 2 has a word"),
+        ("a,b\n1,2\nSECRET,4,5\n6,7\n", "line 3: a ragged row"),
+        ("a,b\n1,2\nSECRET\n", "line 3: a ragged row"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 2: a ragged row"),
+        ('a,b\n1,"SECRET\n2,x\n3,y\n', "line 2: a quote"),
+        ('a,b\n1,"SECRET\n2,"x"\n3,y\n', "line 2: a quote"),
+        ("SECRET,secret\n1,2\n", "columns 1 and 2 have the same name"),
+        ("SECRET,PARIS\nBOB,ROME\n", "line 1: this line may be a header or a record"),
+        ("0,1,2\n.5,.5,.5\n", "may be a header or a record"),
+        ("a,b\n1,5%\n2,7%\n", "column 'b', line 2: a number with a currency or percent sign"),
+        ("a;b\n1.5;2,5\n", "column 'b', line 2"),
+        ('a,b\n"1,234",2\n', 'decimal = "." or decimal = ","'),
+        ("a;b\n1.234;2\n", 'decimal = "." or decimal = ","'),
+        ("a,b\n1,01/02/2024\n", "date_order"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: a row of totals"),
+        ("a,b\n1,x\n2,SECRETé\n".encode("cp1252"), "line 3: the text is not utf-8"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "UTF-16 without a byte order mark"),
+    ],
+)
+def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
+    message = str(refusal(save(tmp_path, text)))
+    assert message.startswith("data.csv") and said in message
+    assert "secret" not in message.lower()
+
+
+@pytest.mark.parametrize(
+    ("text", "stated", "cells"),
+    [
+        ("1,2\n3,4\n", {}, {"c1": [1, 3], "c2": [2, 4]}),
+        ("?,2\n3,-inf\n", {}, {"c1": [None, 3], "c2": [2, -np.inf]}),
+        ("1,5;2\n3;4,25\n", {}, {"c1": [1.5, 3], "c2": [2, 4.25]}),
+        ("kg\n70,5\n80\n", {}, {"kg": [70.5, 80]}),
+        ("Title\n\nkg\n70\n", {}, {"kg": [70]}),
+        ("ward\nNew Wing\nOld Wing\n", {}, {"ward": ["New Wing", "Old Wing"]}),
+        ("site,n\ninf,1\nant,2\n", {}, {"site": ["inf", "ant"], "n": [1, 2]}),
+        (",x\n0,5\n1,6\n", {}, {"c1": [0, 1], "x": [5, 6]}),
+        ('h,n\n5\'10",1\n"Big" Al,2\n', {}, {"h": ["5'10\"", '"Big" Al'], "n": [1, 2]}),
+        ("t,n\n2024-01-05 10:30,1\n", {}, {"t": ["2024-01-05 10:30:00"], "n": [1]}),
+        ("a,b\n", {}, {"a": [], "b": []}),
+        ("", {}, {}),
+        ("\n\n", {}, {}),
+        ("1,2\n", {"names": ["x", "y"]}, {"x": [1], "y": [2]}),
+        ("id,2020\n7,2\n", {"header": True}, {"id": [7], "2020": [2]}),
+        ("a,b\n007,1\nV45,2\n", {"types": {"A": "text"}}, {"a": ["007", "V45"], "b": [1, 2]}),
+        ("V45,1\n007,2\n", {"types": {"c1": "text"}}, {"c1": ["V45", "007"], "c2": [1, 2]}),
+        ("a,b\n1,1\nx,2\n", {"leave_out": ["a"]}, {"b": [1, 2]}),
+        ("a,b\n1,1\n", {"leave_out": ["a", "b"]}, {}),
+        ("a,b\n-9.0,lost\n1,2\n", {"missing": [-9, "lost"]}, {"a": [None, 1], "b": [None, 2]}),
+        ("a,b\n0,0\n1,2\n", {"column_missing": {"a": [0]}}, {"a": [None, 1], "b": [0, 2]}),
+        ("a,b\nNA,1\nZA,\n", {"default_missing": False}, {"a": ["NA", "ZA"], "b": [1, None]}),
+        ("a;b\n1.234;2\n", {"decimal": ","}, {"a": [1234], "b": [2]}),
+        ("a,b\n1,01/02/2024\n", {"date_order": "mdy"}, {"a": [1], "b": ["2024-01-02"]}),
+        ("9,9\na:b\n1:2\nend\n", {"skip_lines": 1, "last_line": 3, "separator": ":"}, {"a": [1], "b": [2]}),
+        ("a,b\n1,é\n".encode("cp1252"), {"encoding": "windows-1252"}, {"a": [1], "b": ["é"]}),
+    ],
+)
+def test_small_files(tmp_path, text, stated, cells):
+    assert Loaded(save(tmp_path, text), **stated).cells == cells
+
+
+def test_columns_carry_what_is_known_of_them(tmp_path):
+    path = save(tmp_path, ",x,\n1,x,\n")
+    first, second, third = Loaded(path, types={"c1": "nominal"}).table.columns
+    assert (first.holds, first.declared, first.numbered, first.line) == ("numbers", "nominal", True, 2)
+    assert (second.holds, second.labels, third.holds) == ("text", ["x"], "nothing")
+    assert "a word among numbers" in str(refusal(path, types={"c2": "scale"}))
+    assert "leave_out names the column 'c9'" in str(refusal(path, leave_out=["c9"]))
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ["31/01/2024", "2/3/2024"],
+        ["1/31/2024 12:00 AM", "03/02/2024"],
+        ["31.01.2024", "2024/03/02"],
+        ["31 Jan 2024", "March 2, 2024"],
+        ["2024-01-31T00:00:00", "02MAR2024"],
+    ],
+)
+def test_dates_have_one_spelling(tmp_path, dates):
+    path = save(tmp_path, "n;day\n" + "".join(f"1;{date}\n" for date in dates))
+    assert Loaded(path).cells["day"] == ["2024-01-31", "2024-03-02"]
+
+
+def test_empty_rows_are_records_unless_the_split_is_by_rows(tmp_path):
+    path = save(tmp_path, "a,b\n1,2\n,\nNA,NA\n3,4\n\n")
+    by_rows = Loaded(path)
+    assert by_rows.cells["a"] == [1, None, 3] and by_rows.notes["empty rows skipped"] == "2"
+    assert Loaded(path, "columns").cells["a"] == [1, None, None, 3]
+    assert Loaded(save(tmp_path, "\n1\n \n3\n\n"), "columns").cells == {"c1": [None, 1, None, 3, None]}
+
+
+def test_numbers_are_the_nearest_doubles(tmp_path):
+    hard = ["9007199254740993", "2.2250738585072011e-308", "4.9e-324", "1.7976931348623157E308", "+.1", "5."]
+    hard += ["1.00000000000000011102230246251565404236316680908203126"]
+    nearest = [float(Fraction(text)) for text in hard] * 2000
+    assert Loaded(save(tmp_path, "\n".join(hard * 2000))).cells == {"c1": nearest}
+
+
+@pytest.fixture(scope="module")
+def long_table():
+    """Rows that fill several chunks, with a column that starts late."""
+    numbers = np.random.default_rng(0).normal(size=60_000).tolist()
+    notes = ["plain", 'say "so"', "two\nlines, and\n\nmore" + " text" * 20]
+    return [[x, notes[at % 3], at if at > 50_000 else None] for at, x in enumerate(numbers)]
+
+
+def as_csv(rows):
+    text = io.StringIO()
+    csv.writer(text).writerows([["x", "note", "late"], *rows])
+    return text.getvalue()
+
+
+def test_blocks_do_not_depend_on_threads(tmp_path, long_table):
+    path = save(tmp_path, as_csv(long_table))
+    one, four = (Loaded(path, block_values=50_000, threads=threads) for threads in (1, 4))
+    assert list(one.cells.values()) == list(map(list, zip(*long_table, strict=True)))
+    assert one.table == four.table
+    assert [b.values.tobytes() for b in one.blocks] == [b.values.tobytes() for b in four.blocks]
+
+
+@pytest.mark.parametrize("last", [["SECRET", "plain", 1], [1, 2, 3], [1, "plain"]])
+def test_a_fault_in_the_last_line_is_found(tmp_path, long_table, last):
+    text = as_csv([*long_table, last])
+    error = refusal(save(tmp_path, text), threads=2)
+    assert f"line {text.count(chr(10))}:" in str(error) and "SECRET" not in str(error)
+    assert error.private
+
+
+def test_the_decimal_mark_may_show_late(tmp_path):
+    whole = "a;b\n" + "1;2\n" * 300_000
+    assert Loaded(save(tmp_path, whole + "1,5;2\n"), block_values=10**6).matrix[-1, 0] == 1.5
+    assert "line 600003" in str(refusal(save(tmp_path, whole + "1.5;2\n" + whole[4:] + "1,5;2\n")))
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    st.lists(
+        st.tuples(st.floats(allow_nan=False), st.text("ab ,;\t\"\n'é", max_size=6)), min_size=1, max_size=8
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, separator, quoting):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("x", "t"), *rows])
+    cells = Loaded(save(tmp_path_factory.getbasetemp(), text.getvalue()), decimal=".").cells
+    assert cells == {"x": [x for x, _ in rows], "t": [t.strip() or None for _, t in rows]}
+
+
+def test_five_thousand_columns(tmp_path):
+    matrix = np.random.default_rng(0).integers(0, 1000, (30, 5000)) / 8
+    np.savetxt(tmp_path / "wide.csv", matrix, "%.3f", ",")
+    assert (Loaded(tmp_path / "wide.csv", block_values=50_000).matrix == matrix).all()
+
+
+def test_limits(tmp_path):
+    assert "line 2: the line is longer" in str(refusal(save(tmp_path, "a\n" + "x" * (2**24 + 1))))
+    assert "limit of 100,000" in str(refusal(save(tmp_path, "1," * 100_000 + "1"), header=False))
+    many = Loaded(save(tmp_path, "id\n" + "".join(f"p{n}\n" for n in range(100_001))), block_values=10**6)
+    assert many.table.columns[0].labels is None and not np.isnan(many.matrix).any()
+
+
+def test_heavy_libraries_stay_unloaded(tmp_path):
+    script = """if True:
+        import sys
+        from unpooled_worker.sources import Source, read
+        assert "pyarrow" not in sys.modules
+        for path in sys.argv[1:]:
+            read(Source.at(path), lambda block: None, block_values=100, threads=2)
+        assert not {"pandas", "numba", "openpyxl"} & set(sys.modules)
+    """
+    path = save(tmp_path, CLEAN + "Dan,1,2.5\n" * 5000)
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(path), tmp_path / "data.parquet")
+    others = [tmp_path / "data.parquet", save(tmp_path, "1 1:2\n", "data.svm")]
+    subprocess.run([sys.executable, "-c", script, path, *others], check=True)
