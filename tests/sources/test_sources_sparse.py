@@ -96,6 +96,8 @@ def test_a_described_csv(tmp_path):
     described = {"format": "csv", "default": 7, "naStrings": ["gone"]}
     save(tmp_path, json.dumps(described), "data.csv.mtd")
     assert Loaded(path).cells == {"c1": [1, 7], "c2": [7, 7], "c3": [None, 7]}
+    assert Loaded(path, missing=[""]).cells["c1"] == [1, None]
+    assert Loaded(save(tmp_path, ",\n,\n")).cells == {"c1": [7, 7], "c2": [7, 7]}
     save(tmp_path, json.dumps(described | {"rows": 3}), "data.csv.mtd")
     assert "states 3 rows, but it has 2" in str(refusal(path))
     save(tmp_path, json.dumps({"format": "binary"}), "data.csv.mtd")

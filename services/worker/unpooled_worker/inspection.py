@@ -20,7 +20,7 @@ def inspect(
 ) -> None:
     """Show how a file is understood: its layout, and each column's type, count and range.
 
-    It reads the whole file, so it meets any error that a worker would. Nothing is stored or sent.
+    It reads the whole file, so it finds a fault in any line. Nothing is stored or sent.
 
     Parameters
     ----------

@@ -20,20 +20,20 @@ from .notation import PADDING, is_number, missing_markers
 from .records import records
 from .streams import CHUNK_BYTES, Lines, body
 
-_MOST_CHUNK_BYTES = 2**23
+_MOST_CHUNK_BYTES = 2**22
 _BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
 _FIRST_CELLS = 2**13
 _NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers are plain
 
 
 def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | None = None) -> int:
-    """Returns the file's width. With `empty`, an empty cell is that number and no row is skipped."""
+    """Returns the file's width. With `empty`, an empty cell is that number."""
     separator, layout = find_dialect(job, head)
     if layout is None:
         _check_empty(job, len(head) + 1, separator)
         return 0
     kept = table.begin(job, layout.header, layout.width, separator, empty)
-    keeps_empty_rows = job.source.split != "rows" or empty is not None
+    keeps_empty_rows = job.source.split != "rows"
     markers = [marker for marker in missing_markers(job.source) if marker or empty is None]
     parser = _Parser(job, separator, layout.width, kept, [m for m in markers if not is_number(m)])
     size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MOST_CHUNK_BYTES)
@@ -112,6 +112,7 @@ class _Parser:
         raise self._ragged(texts, lines, to_numpy(pc.count_substring(unquoted, self.separator)) + 1)
 
     def _split(self, data: pa.Buffer, numeric: list[bool], mark: str) -> pa.RecordBatch:
+        has_quotes = bool((np.frombuffer(data, np.uint8) == ord('"')).any())  # Arrow is faster without
         names = [str(at) for at in self.kept or [0]]
         kinds = [pa.float64() if known else pa.string() for known in numeric or [False] * len(names)]
         table = pyarrow.csv.read_csv(
@@ -120,7 +121,10 @@ class _Parser:
                 column_names=list(map(str, range(self.width))), use_threads=False, block_size=len(data) + 1
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False
+                delimiter=self.separator,
+                quote_char=has_quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict(zip(names, kinds, strict=True)),

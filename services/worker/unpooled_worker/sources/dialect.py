@@ -42,7 +42,7 @@ def _nist_layout(head: list[str]) -> Layout | None:
     cells = "".join(head[start : start + 1]).split()
     return (
         Layout(names, len(names), start + 1)
-        if len(cells) == len(names) and all(map(is_number, cells))
+        if 0 < len(cells) == len(names) and all(map(is_number, cells))
         else None
     )
 

@@ -141,6 +141,7 @@ def _is_header(job: Job, first: Row, below: list[Row], markers: set[str]) -> boo
         return True
     if is_mostly_named and any(_stands_out(first.cells[at], columns[at]) for at in words):
         return True
+    fix = state("header = true, header = false or, for a title, skip_lines")
     raise job.error(f"this {job.unit} may be a header or a record; {fix}", first.line)
 
 

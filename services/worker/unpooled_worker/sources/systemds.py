@@ -46,7 +46,9 @@ class Description(BaseModel):
         source = job.source
         settings = {"header": self.header, "separator": self.sep, "decimal": ".", "skip_lines": 0}
         settings = {key: value for key, value in settings.items() if getattr(source, key) is None}
-        source = source.model_copy(update=settings | {"missing": source.missing + self.na_strings})
+        # Every line of a matrix is a row, even an empty one, as in a split by columns.
+        always = {"missing": source.missing + self.na_strings, "split": "columns"}
+        source = source.model_copy(update=settings | always)
         job = replace(job, source=source)
         fills = self.data_type == "matrix" and self.fill and "" not in source.missing
         if fills:
