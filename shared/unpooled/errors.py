@@ -71,6 +71,8 @@ def by_name(name: str, message: str) -> UnpooledError:
 def explain(error: ValidationError) -> str:
     """One line that names each field at fault."""
     return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")]))
+        ": ".join(
+            filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")])
+        )
         for fault in error.errors()
     )

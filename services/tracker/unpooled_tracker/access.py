@@ -1,0 +1,48 @@
+"""What each certificate may do at the tracker. Without TLS there are no names to check."""
+
+from typing import TYPE_CHECKING
+
+from unpooled.errors import AccessError, MembershipError
+from unpooled.wire.http2 import Connection
+from unpooled.wire.messages import PROTOCOL
+from unpooled_tracker.settings import TrackerSettings
+
+if TYPE_CHECKING:
+    from unpooled.identity import Member
+
+
+class Access:
+    def __init__(self, settings: TrackerSettings) -> None:
+        self._world_size = settings.world_size
+        self._trust = None
+        if settings.client_cert_path:
+            from unpooled.identity import Trust  # cryptography is slow to import
+
+            self._trust = Trust(settings.client_cert_path, settings.crl_path)
+
+    def member(self, connection: Connection) -> "Member | None":
+        return self._trust.member(connection.certificate or b"") if self._trust else None
+
+    def require(self, connection: Connection, action: str, *roles: str | None) -> "Member | None":
+        member = self.member(connection)
+        if member and member.role not in roles:
+            raise AccessError(f"{member} may not {action}")
+        return member
+
+    def rank(self, member: "Member | None", wanted: int | None) -> int | None:
+        """A party's certificate fixes its rank."""
+        if member is None or member.role is None:
+            return wanted
+        if member.rank is None or wanted not in (None, member.rank):
+            raise AccessError(
+                f"{member} has rank {member.rank} by its certificate, and may not take rank {wanted}"
+            )
+        return member.rank
+
+    def check_terms(self, protocol: int, world_size: int | None = None) -> None:
+        if protocol != PROTOCOL:
+            raise MembershipError(
+                f"the tracker speaks protocol {PROTOCOL}, not {protocol}: upgrade the older end"
+            )
+        if world_size not in (None, self._world_size):
+            raise MembershipError(f"the tracker's world size is {self._world_size}, not {world_size}")

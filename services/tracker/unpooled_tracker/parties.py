@@ -1,0 +1,160 @@
+"""The connected workers, and the lanes on which each takes one request at a time."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from unpooled.errors import AccessError, DeadlineError, LimitError, MembershipError, UnpooledError
+from unpooled.runtime import VERSION, log
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
+from unpooled.wire.http2 import Connection, Pipe
+from unpooled.wire.link import Link
+from unpooled.wire.messages import Census, Hello, PartyStatus, Progress, Status, Welcome
+from unpooled_tracker.access import Access
+from unpooled_tracker.metrics import Metrics
+from unpooled_tracker.roster import Roster
+from unpooled_tracker.settings import TrackerSettings
+
+MOST_WAITING = 256
+
+
+@dataclass(eq=False)
+class Lane:
+    party: "Party"
+    link: Link
+    retired: asyncio.Future[UnpooledError]
+
+    def retire(self, error: UnpooledError) -> None:
+        """End the lane's call, which stops the work at its worker."""
+        if not self.retired.done():
+            self.retired.set_result(error)
+
+
+@dataclass(eq=False)
+class Party:
+    name: str
+    rank: int
+    hello: Hello
+    connection: Connection
+    idle: list[Lane] = field(default_factory=list)
+
+
+class Parties:
+    def __init__(self, settings: TrackerSettings, access: Access, metrics: Metrics) -> None:
+        self._settings, self._access, self._metrics = settings, access, metrics
+        self._roster = Roster(settings.world_size)
+        self._by_rank: dict[int, Party] = {}
+        self._changed = asyncio.Event()
+        self._waiting = 0
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def serve_enlist(self, pipe: Pipe) -> None:
+        member = self._access.require(pipe.connection, "serve data", "party")
+        pipe.connection.watched = True
+        link = Link(pipe)
+        hello = await link.opening(Hello)
+        self._access.check_terms(hello.protocol, hello.world_size)
+        if member and hello.party not in (None, member.name):
+            raise AccessError(f"{member} may not take the name {hello.party!r}")
+        name, rank = member.name if member else hello.party, self._access.rank(member, hello.rank)
+        await self._outlive(name, rank)
+        name, rank = self._roster.enlist(name, rank)
+        self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
+        self._metrics.parties.inc()
+        log("party joined", party=name, rank=rank)
+        try:
+            patience = max(self._settings.timeout or 0, BUSY_SECONDS)
+            await link.send(
+                Welcome(rank=rank, world_size=self._roster.world_size, patience=patience, party=name)
+            )
+            await link.receive_or_end()
+        finally:
+            del self._by_rank[rank]
+            self._roster.leave(rank)
+            self._metrics.parties.dec()
+            self._notify()
+            log("party left", party=name, rank=rank)
+
+    async def _outlive(self, name: str | None, rank: int | None) -> None:
+        """A worker may return before its old link is known to be dead: ping the holder of its place."""
+        rivals = [party for party in self._by_rank.values() if party.name == name or party.rank == rank]
+        if not rivals and rank is None and not self._roster.missing():
+            rivals = list(self._by_rank.values())
+        for party in rivals:
+            if not await party.connection.alive():
+                while self._by_rank.get(party.rank) is party:
+                    await self._changed.wait()
+
+    async def serve_lane(self, pipe: Pipe) -> None:
+        party = next((p for p in self._by_rank.values() if p.connection is pipe.connection), None)
+        if party is None:
+            raise MembershipError("only an enlisted worker may open a lane")
+        lane = Lane(party, Link(pipe), asyncio.get_running_loop().create_future())
+        self.release(lane)
+        try:
+            error = await lane.retired
+            raise type(error)(*error.args)
+        finally:
+            with suppress(ValueError):
+                party.idle.remove(lane)
+
+    def release(self, lane: Lane) -> None:
+        if not lane.link.pipe.broken.done():
+            lane.party.idle.append(lane)
+            self._notify()
+
+    async def gather(
+        self, timeout: float | None, report: Callable[[Progress], Awaitable[None]], lanes: bool
+    ) -> list[Party]:
+        """Wait until every party is there and, with `lanes`, has one free."""
+        if self._waiting >= MOST_WAITING:
+            raise LimitError(f"{MOST_WAITING} requests are already waiting at the tracker")
+        loop, timeout = asyncio.get_running_loop(), timeout or self._settings.timeout
+        start, told = loop.time(), ""
+        self._waiting += 1
+        try:
+            while True:
+                missing = self._roster.missing()
+                busy = sorted(party.rank for party in self._by_rank.values() if lanes and not party.idle)
+                if not missing and not busy:
+                    return [self._by_rank[rank] for rank in range(self._roster.world_size)]
+                late = self._roster.describe((missing or busy)[:20])
+                limit = timeout or (ABSENT_SECONDS if missing else BUSY_SECONDS)
+                if loop.time() - start >= limit:
+                    state = "missing" if missing else "too busy"
+                    raise DeadlineError(f"timed out after {limit:g} s; {state}: {late}")
+                if late != told:
+                    told = late
+                    await report(Progress(text=f"waiting for {late}"[:500]))
+                    continue
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(start + limit):
+                        await self._changed.wait()
+        finally:
+            self._waiting -= 1
+
+    async def serve_census(self, pipe: Pipe) -> None:
+        self._access.require(pipe.connection, "see the parties", "analyst", "party")
+        link = Link(pipe)
+        census = await link.opening(Census)
+        if census.wait:
+            await self.gather(census.timeout, link.send, lanes=False)
+        parties = [self._status(rank) for rank in range(self._roster.world_size)]
+        await link.send(Status(version=VERSION, world_size=len(parties), parties=parties))
+
+    def _status(self, rank: int) -> PartyStatus:
+        if (party := self._by_rank.get(rank)) is None:
+            return PartyStatus(rank=rank, name=self._roster.names.get(rank), connected=False)
+        seconds = party.connection.round_trip
+        return PartyStatus(
+            rank=rank,
+            name=party.name,
+            connected=True,
+            version=party.hello.version,
+            datasets=party.hello.datasets,
+            round_trip_ms=seconds and round(1000 * seconds, 2),
+        )

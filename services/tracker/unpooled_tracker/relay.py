@@ -1,0 +1,152 @@
+"""Passes an analyst's request to every worker, and their answer back."""
+
+import asyncio
+import secrets
+import time
+
+from unpooled.errors import DeadlineError, LinkError, PeerError, UnpooledError, by_name
+from unpooled.runtime import log
+from unpooled.settings import BUSY_SECONDS
+from unpooled.wire.http2 import Pipe
+from unpooled.wire.link import Link, checked, chunks_in, encode
+from unpooled.wire.messages import Answer, Ask, Call, Failure, Order, Part, Progress
+from unpooled_tracker.access import Access
+from unpooled_tracker.collect import how_it_ended
+from unpooled_tracker.meeting import Meeting
+from unpooled_tracker.metrics import Metrics
+from unpooled_tracker.parties import Lane, Parties
+from unpooled_tracker.rounds import Run
+from unpooled_tracker.settings import TrackerSettings
+
+
+class Relay:
+    def __init__(self, settings: TrackerSettings, access: Access, metrics: Metrics, parties: Parties) -> None:
+        self._settings, self._access, self._metrics, self._parties = settings, access, metrics, parties
+        self._running = 0
+
+    @property
+    def busy(self) -> bool:
+        return self._running > 0
+
+    async def serve(self, pipe: Pipe) -> None:
+        member = self._access.require(pipe.connection, "ask for an analysis", "analyst")
+        analyst = Link(pipe)
+        ask = await analyst.opening(Ask)
+        self._access.check_terms(ask.protocol)
+        parties = await self._parties.gather(ask.timeout, analyst.send, lanes=True)
+        lanes = [party.idle.pop() for party in parties]
+        order = Order(id=secrets.token_hex(8), request=ask.request)
+        job = _Job(order, analyst, lanes, ask.timeout or self._settings.timeout, self._metrics)
+        failure: UnpooledError | None = PeerError("the analyst cancelled the request")
+        start = time.monotonic()
+        self._running += 1
+        try:
+            await job.run()
+            failure = None
+        except UnpooledError as error:
+            failure = error
+            raise
+        finally:
+            self._running -= 1
+            for lane in lanes:
+                if failure:
+                    lane.retire(failure)
+                else:
+                    self._parties.release(lane)
+            seconds, outcome = time.monotonic() - start, type(failure).__name__ if failure else "answered"
+            self._metrics.requests.labels(outcome).observe(seconds)
+            log(
+                "request",
+                id=order.id,
+                analyst=member and member.name,
+                outcome=outcome,
+                seconds=round(seconds, 4),
+            )
+
+
+class _Job:
+    def __init__(
+        self, order: Order, analyst: Link, lanes: list[Lane], timeout: float | None, metrics: Metrics
+    ) -> None:
+        self._order, self._analyst, self._lanes, self._metrics = order, analyst, lanes, metrics
+        self._patience = timeout or BUSY_SECONDS
+        self._names = [lane.party.name for lane in lanes]
+        self._meeting = Meeting(Run(len(lanes), self._names))
+        self._telling = asyncio.Lock()
+        self._heard = time.monotonic()
+        for rank in range(len(lanes)):
+            self._meeting.run.join(rank, timeout)
+
+    async def run(self) -> None:
+        before = [lane.link.pipe.bytes_moved for lane in self._lanes]
+        parts = await self._compute()
+        # Nothing goes out until every party has passed its gate.
+        answer = Answer(
+            id=self._order.id,
+            parties=self._names,
+            sizes=[part.size for part, _ in parts],
+            rounds=self._meeting.run.rounds,
+            bytes_by_party=[
+                lane.link.pipe.bytes_moved - start + part.size - len(chunk)
+                for lane, start, (part, chunk) in zip(self._lanes, before, parts, strict=True)
+            ],
+        )
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._analyst.send(answer)
+                for lane, (part, chunk) in zip(self._lanes, parts, strict=True):
+                    await self._forward(lane, part, chunk)
+        except TimeoutError:
+            raise DeadlineError(f"the answer was not delivered within {self._patience:g} s") from None
+
+    async def _forward(self, lane: Lane, part: Part, chunk: memoryview) -> None:
+        for step in range(chunks_in(part.size) if part.size else 0):
+            try:
+                chunk = (await lane.link.receive())[1] if step else chunk
+            except LinkError:
+                raise self._lost(lane) from None
+            await self._analyst.send(b"", chunk)
+
+    async def _compute(self) -> list[tuple[Part, memoryview]]:
+        order = encode(self._order)
+        tasks = [asyncio.create_task(self._attend(lane, order)) for lane in self._lanes]
+        finished = asyncio.gather(*tasks)
+        watched: list[asyncio.Future[object]] = [finished, *(lane.link.pipe.broken for lane in self._lanes)]  # type: ignore[list-item]
+        try:
+            while not finished.done():
+                silence = time.monotonic() - self._heard
+                if silence >= self._patience:
+                    ranks = {rank for rank, task in enumerate(tasks) if not task.done()}
+                    late = self._meeting.run.name(ranks - self._meeting.run.chunks.keys() or ranks)
+                    raise DeadlineError(f"{late} stalled: timed out after {self._patience:g} s")
+                await asyncio.wait(watched, timeout=self._patience - silence, return_when="FIRST_COMPLETED")
+                for lane in self._lanes:
+                    if lane.link.pipe.broken.done():
+                        raise self._lost(lane)
+            return finished.result()
+        finally:
+            self._meeting.fail(PeerError("the request ended"))
+            for task in tasks:
+                task.cancel()
+            finished.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    async def _attend(self, lane: Lane, order: bytes) -> tuple[Part, memoryview]:
+        rank = lane.party.rank
+        await lane.link.send(order)
+        while True:
+            head, chunk = await lane.link.receive()
+            self._heard = time.monotonic()
+            if isinstance(head, Call):
+                await self._meeting.serve_round(lane.link, rank, head, chunk)
+                self._metrics.count_call("worker", head)
+            elif isinstance(head, Progress):
+                async with self._telling:
+                    await self._analyst.send(head)
+            elif isinstance(head, Failure):
+                raise by_name(head.error, head.message)
+            else:
+                self._meeting.leave(rank, "finished while the others went on")
+                return checked(head, Part), chunk
+
+    def _lost(self, lane: Lane) -> PeerError:
+        return PeerError(f"{self._meeting.run.name([lane.party.rank])} {how_it_ended(lane.link.pipe)}")

@@ -1,0 +1,91 @@
+"""Puts the tracker's services on one port."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from unpooled.errors import AccessError, SettingsError
+from unpooled.runtime import DRAIN_SECONDS, exporting, log, run_service
+from unpooled.settings import Address
+from unpooled.wire import tls
+from unpooled.wire.http2 import Server
+from unpooled.wire.link import path
+from unpooled_tracker import health
+from unpooled_tracker.access import Access
+from unpooled_tracker.collect import Collect
+from unpooled_tracker.metrics import Metrics
+from unpooled_tracker.parties import Parties
+from unpooled_tracker.relay import Relay
+from unpooled_tracker.settings import TrackerSettings
+from unpooled_tracker.xgboost import Federated
+
+_RECHECK_SECONDS = 2
+
+
+@asynccontextmanager
+async def tracker(settings: TrackerSettings) -> AsyncIterator[Address]:
+    """Serve while the block runs. On the way out, work in progress gets a few seconds to finish."""
+    context = tls.context(settings)
+    access, metrics, stopping = Access(settings), Metrics(), asyncio.Event()
+    parties = Parties(settings, access, metrics)
+    collect, federated = Collect(settings, access, metrics), Federated(settings, access, metrics)
+    relay = Relay(settings, access, metrics, parties)
+    methods = {
+        path("Collect"): collect.serve,
+        path("Enlist"): parties.serve_enlist,
+        path("Lane"): parties.serve_lane,
+        path("Census"): parties.serve_census,
+        path("Ask"): relay.serve,
+    }
+    server = Server({**methods, **federated.methods(), **health.methods(stopping)}, settings.ping_timeout)
+    with exporting(metrics.registry, settings.metrics_address):
+        try:
+            await server.start(*settings.server_address, ssl=context, backlog=1024)
+        except OSError as error:
+            raise SettingsError(
+                f"FEDERATED_SERVER_ADDRESS: cannot listen on {settings.server_address} ({error.strerror})"
+            ) from None
+        recheck = asyncio.create_task(_drop_revoked(server, access))
+        try:
+            yield Address(settings.server_address.host, server.port)
+            stopping.set()
+            server.stop_listening()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    await asyncio.sleep(0.01)
+                    while relay.busy or collect.busy or federated.busy:
+                        await asyncio.sleep(0.05)
+        finally:
+            recheck.cancel()
+            server.close()
+            await server.wait_closed()
+
+
+async def _drop_revoked(server: Server, access: Access) -> None:
+    """A certificate can be revoked, or expire, while its connection is open."""
+    while True:
+        await asyncio.sleep(_RECHECK_SECONDS)
+        for connection in list(server.connections):
+            try:
+                access.member(connection)
+            except AccessError as error:
+                connection.abort(str(error))
+            except SettingsError as error:  # new calls are refused until the list is readable again
+                log("cannot check revocations", logging.ERROR, error=error)
+                break
+
+
+def serve(settings: TrackerSettings, listening: Callable[[Address], object] = lambda _: None) -> None:
+    async def main(stop: asyncio.Event) -> None:
+        async with tracker(settings) as address:
+            log("listening", address=str(address), world_size=settings.world_size, tls=settings.uses_tls)
+            listening(address)
+            await stop.wait()
+
+    run_service(main, settings.log_level)
+
+
+def serve_locally(settings: dict[str, Any], listening: Callable[[Address], object]) -> None:
+    serve(TrackerSettings.load(**settings), listening)

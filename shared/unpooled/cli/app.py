@@ -1,0 +1,36 @@
+"""The `unpooled` command. Each subcommand is imported only when it is needed."""
+
+import os
+import sys
+from importlib.metadata import entry_points
+
+from cyclopts import App
+
+from unpooled.errors import DataError, UnpooledError
+from unpooled.runtime import VERSION
+
+_OWN_COMMANDS = {
+    "demo": "unpooled.cli.demo:demo",
+    "describe": "unpooled.cli.statistics:describe",
+    "aggregate": "unpooled.cli.statistics:aggregate",
+    "quantile": "unpooled.cli.statistics:quantile",
+    "univar": "unpooled.cli.statistics:univar",
+    "status": "unpooled.cli.status:status",
+}
+
+
+def main() -> None:
+    # Set before numpy loads: BLAS's spinning threads would take the cores from our own.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
+    commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
+    for name, target in commands.items():
+        app.command(target, name=name)
+    try:
+        app()
+    except UnpooledError as error:
+        private = f" ({error.private})" if isinstance(error, DataError) and error.private else ""
+        sys.exit("".join(c if c.isprintable() else " " for c in f"error: {error}{private}"))
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,95 @@
+"""Running a process: its event loop and, for a service, its allocator, signals and logs."""
+
+import asyncio
+import ctypes
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from unpooled.errors import SettingsError
+from unpooled.settings import Address
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+T = TypeVar("T")
+VERSION = "0.1.0"
+DRAIN_SECONDS = 5
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(main)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **getattr(record, "facts", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def log(event: str, level: int = logging.INFO, **facts: object) -> None:
+    logging.getLogger("unpooled").log(level, event, extra={"facts": facts})
+
+
+@contextmanager
+def exporting(registry: "CollectorRegistry", address: Address | None) -> Iterator[None]:
+    """Serve Prometheus metrics while the block runs, if there is an address for them."""
+    if address is None:
+        yield
+        return
+    from prometheus_client import ProcessCollector, start_http_server
+
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise SettingsError(f"FEDERATED_METRICS_ADDRESS: cannot listen on {address} ({error})") from None
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def run_service(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], log_level: str) -> None:
+    """Run until SIGTERM or SIGINT sets the event. For a process of our own, never a library's host."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # By default every chunk's memory goes back to the kernel, and is faulted in again.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("unpooled").setLevel(log_level.upper())
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            with suppress(NotImplementedError):  # Windows
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await serve(stop)
+
+    run(main())
