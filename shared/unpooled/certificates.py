@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -108,7 +108,7 @@ def _store(path: Path, data: bytes, *, secret: bool = False) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     with _writing(path):
         try:
-            with open(draft, "xb", opener=lambda *how: os.open(*how, 0o600 if secret else 0o644)) as file:
+            with open(draft, "xb", opener=partial(os.open, mode=0o600 if secret else 0o644)) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

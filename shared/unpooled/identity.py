@@ -85,7 +85,9 @@ class Trust:
                 keys = [cast(ec.EllipticCurvePublicKey, root.public_key()) for root in self._authorities]
                 if not any(map(crl.is_signature_valid, keys)):
                     raise ValueError("the federation's authority did not sign it")
-                self._crl = text, frozenset(entry.serial_number for entry in crl)
+                # Revocation is final, so an older list that is copied in by mistake undoes nothing.
+                known = self._crl[1] if self._crl else frozenset()
+                self._crl = text, known | {entry.serial_number for entry in crl}
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise SettingsError(f"FEDERATED_CRL_PATH: no usable revocation list ({reason})") from None

@@ -8,7 +8,8 @@ from grpclib.exceptions import GRPCError
 from unpooled.wire import fields
 from unpooled.wire.http2 import Method, Pipe
 
-_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+CHECK = "/grpc.health.v1.Health/Check"
+SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _SERVICES = (b"", b"unpooled.Tracker", b"xgboost.collective.federated.Federated")
 
 
@@ -17,7 +18,7 @@ def methods(stopping: asyncio.Event) -> dict[str, Method]:
         _, found = fields.parse(await pipe.receive(1024) or memoryview(b""))
         if bytes(found.get(1, b"")) not in _SERVICES:
             return _SERVICE_UNKNOWN
-        return _NOT_SERVING if stopping.is_set() else _SERVING
+        return _NOT_SERVING if stopping.is_set() else SERVING
 
     async def check(pipe: Pipe) -> None:
         if (now := await state(pipe)) == _SERVICE_UNKNOWN:
@@ -27,7 +28,7 @@ def methods(stopping: asyncio.Event) -> dict[str, Method]:
     async def watch(pipe: Pipe) -> None:
         await pipe.send(fields.number(1, now := await state(pipe)))
         await stopping.wait()
-        if now == _SERVING:
+        if now == SERVING:
             await pipe.send(fields.number(1, _NOT_SERVING))
 
-    return {"/grpc.health.v1.Health/Check": check, "/grpc.health.v1.Health/Watch": watch}
+    return {CHECK: check, "/grpc.health.v1.Health/Watch": watch}

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from unpooled.cli.terminal import printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -52,10 +54,6 @@ def inspect(
 def _show(console: "Console", report: dict[str, Any]) -> None:
     from rich import box
     from rich.table import Table
-
-    def printable(text: str) -> str:
-        shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-        return shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
     columns = report["columns"]
     size = f"{_counted(report['rows'], 'row')}, {_counted(len(columns), 'column')}"

@@ -16,6 +16,8 @@ _OWN_COMMANDS = {
     "quantile": "unpooled.cli.statistics:quantile",
     "univar": "unpooled.cli.statistics:univar",
     "status": "unpooled.cli.status:status",
+    "doctor": "unpooled.cli.doctor:doctor",
+    "certs": "unpooled.cli.certs:certs",
 }
 
 

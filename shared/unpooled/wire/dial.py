@@ -47,7 +47,7 @@ def proxy_for(settings: ClientSettings) -> SplitResult | None:
     return None if distant and settings.server_address.is_loopback else proxy
 
 
-def _tunnel(proxy: SplitResult, target: Address) -> socket.socket:
+def tunnel(proxy: SplitResult, target: Address) -> socket.socket:
     request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"
     if proxy.username:
         login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
@@ -86,7 +86,7 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
     name = address.host if context else None
     async with asyncio.timeout(min(_ATTEMPT_SECONDS, settings.timeout or ABSENT_SECONDS)):
         if proxy := proxy_for(settings):
-            line = await asyncio.to_thread(_tunnel, proxy, address)
+            line = await asyncio.to_thread(tunnel, proxy, address)
             _, connection = await loop.create_connection(
                 factory, sock=line, ssl=context, server_hostname=name
             )
@@ -95,6 +95,10 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
         try:
             # A tracker that refuses our certificate hangs up only after the handshake.
             answered = await connection.alive()
+            if settings.crl_path and settings.server_cert_path and connection.certificate:
+                from unpooled.identity import Trust  # cryptography is slow to import
+
+                Trust(settings.server_cert_path, settings.crl_path).member(connection.certificate)
         except BaseException:
             connection.abort()
             raise

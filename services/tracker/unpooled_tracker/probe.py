@@ -1,0 +1,55 @@
+"""`unpooled health`: the tracker's check on itself, for a container that holds no other certificate."""
+
+from typing import Any
+
+from unpooled.cli.flags import with_settings
+from unpooled.errors import LinkError
+from unpooled.settings import Address, ClientSettings
+from unpooled_tracker.settings import TrackerSettings
+
+_SECONDS = 5
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@with_settings(TrackerSettings)
+def health(**settings: Any) -> None:
+    """With the tracker's own settings: exit with 0, silently, if it is serving."""
+    from unpooled.runtime import run
+
+    run(probe(TrackerSettings.load(**settings)))
+
+
+async def probe(settings: TrackerSettings) -> None:
+    import asyncio
+    import ssl
+
+    from unpooled.wire import fields, tls
+    from unpooled.wire.dial import dial_once
+    from unpooled_tracker.health import CHECK, SERVING
+
+    host, port = settings.server_address
+    address = Address(_LOOPBACK_OF.get(host, host), port)
+    client = ClientSettings.model_construct(
+        server_address=address,
+        proxy="none",
+        server_cert_path=settings.server_cert_path,
+        client_cert_path=settings.server_cert_path,
+        client_key_path=settings.server_key_path,
+    )
+    if context := tls.context(client):
+        # The listening address need not be in the certificate. The root covers a renewal before its restart.
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.load_verify_locations(settings.client_cert_path)
+    try:
+        async with asyncio.timeout(_SECONDS):
+            line = await dial_once(client, context)
+            try:
+                call = await line.connection.open(CHECK, str(address))
+                await call.send(b"")
+                if bytes(await call.receive(1024) or b"") != fields.number(1, SERVING):
+                    raise LinkError(f"the tracker at {address} is stopping")
+            finally:
+                line.close()
+    except OSError as error:
+        raise LinkError(f"the tracker at {address} is not serving: {str(error) or 'no answer'}") from None

@@ -1,0 +1,249 @@
+"""`unpooled certs`: a federation's authority and its members' certificates."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from unpooled.cli.terminal import print_table, printable
+
+if TYPE_CHECKING:
+    from unpooled.certificates import Authority, Entry
+
+certs = App(name="certs", help="Create a federation's authority; enrol, renew and revoke its members.")
+Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
+
+
+def _authority(folder: Path) -> "Authority":
+    from unpooled.certificates import Authority  # cryptography is slow to import
+
+    return Authority(folder)
+
+
+def _report(authority: "Authority", entry: "Entry", out: Path) -> None:
+    from unpooled.certificates import fingerprint
+
+    member, certificate = entry.member, entry.certificate
+    terms = "".join(f", {host}" for host in entry.hosts) if member.rank is None else f", rank {member.rank}"
+    _say(
+        f"Signed {member}{terms}, until {certificate.not_valid_after_utc:%Y-%m-%d}.",
+        f"Key fingerprint:       {fingerprint(certificate.public_key())}",
+        f"Authority fingerprint: {fingerprint(authority.root.public_key())}",
+        f"Send the files in {out} to the member, to put beside its key.",
+    )
+
+
+def _say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n")
+
+
+@certs.command(sort_key=0)
+def trial(
+    folder: Path,
+    /,
+    *,
+    party: Repeated,
+    analyst: Repeated = ("analyst",),
+    host: Repeated = ("localhost", "127.0.0.1"),
+    port: int = 9091,
+) -> None:
+    """Make an authority and every member's key, certificate and settings in one place.
+
+    Parameters
+    ----------
+    folder
+        Gets a folder for the authority and one for each member.
+    party
+        A party's name. Repeat it in rank order.
+    analyst
+        An analyst's name; may be repeated. Unless given, "analyst".
+    host
+        A name or IP address of the tracker; may be repeated. Unless given, localhost and 127.0.0.1.
+    port
+        The tracker's port.
+    """
+    from unpooled import certificates
+
+    names = certificates.trial(folder, party, analyst, host, port=port)
+    _say("Each member's settings:", *(f"  {folder / name / certificates.ENV}" for name in names))
+
+
+@certs.command(sort_key=1)
+def init(authority: Path, /, *, name: str = "federation", days: int = 3650) -> None:
+    """Create a federation's authority.
+
+    Parameters
+    ----------
+    authority
+        The folder for its key and its register.
+    name
+        The federation's name.
+    days
+        How long it lasts. No member's certificate outlasts it.
+    """
+    from unpooled.certificates import Authority, fingerprint
+
+    root = Authority.create(authority, name, days).root
+    _say(
+        f"Created the authority in {authority}, until {root.not_valid_after_utc:%Y-%m-%d}.",
+        f"Authority fingerprint: {fingerprint(root.public_key())}",
+    )
+
+
+@certs.command(sort_key=2)
+def request(folder: Path, /, *, name: str) -> None:
+    """At a member: make its key, and a signing request to send to the authority.
+
+    Parameters
+    ----------
+    folder
+        The member's own folder.
+    name
+        The name that it asks for.
+    """
+    from unpooled import certificates
+
+    fingerprint = certificates.request(folder, name)
+    _say(
+        f"Key fingerprint: {fingerprint}",
+        f"Send {folder / certificates.REQUEST} to the authority. {certificates.KEY} stays here.",
+    )
+
+
+@certs.command(sort_key=3)
+def sign(
+    authority: Path,
+    request: Path,
+    /,
+    *,
+    role: Literal["tracker", "party", "analyst"],
+    out: Path,
+    name: str | None = None,
+    rank: int | None = None,
+    host: Repeated = (),
+    days: int = 365,
+) -> None:
+    """At the authority: enrol the member who sent a request.
+
+    Parameters
+    ----------
+    authority
+        The authority's folder.
+    request
+        The member's request.pem.
+    role
+        What the member may do.
+    out
+        The folder for the files to send back.
+    name
+        The member's name; unless given, the one it asked for.
+    rank
+        A party's rank, from 0.
+    host
+        A name or IP address by which the others dial the tracker; may be repeated.
+    days
+        How long the certificate lasts.
+    """
+    signer = _authority(authority)
+    _report(signer, signer.sign(request, out, role, name=name, rank=rank, hosts=host, days=days), out)
+
+
+@certs.command(sort_key=4)
+def env(folder: Path, /) -> None:
+    """At a member: print the FEDERATED_* settings that name its files.
+
+    Parameters
+    ----------
+    folder
+        The member's own folder, with its key and what the authority sent back.
+    """
+    from unpooled.certificates import as_env, member_settings
+
+    print(as_env(member_settings(folder)), end="")
+
+
+@certs.command(sort_key=5)
+def renew(
+    authority: Path,
+    name: str,
+    /,
+    *,
+    out: Path,
+    request: Path | None = None,
+    host: Repeated = (),
+    days: int = 365,
+) -> None:
+    """At the authority: give one member a fresh certificate. Its old one lasts until it expires.
+
+    Parameters
+    ----------
+    authority
+        The authority's folder.
+    name
+        The member's name.
+    out
+        The folder for the files to send back.
+    request
+        A request for a new key; unless given, the member keeps its key.
+    host
+        The tracker's names, if they change; may be repeated.
+    days
+        How long the certificate lasts.
+    """
+    signer = _authority(authority)
+    _report(signer, signer.renew(name, out, request_path=request, hosts=host, days=days), out)
+
+
+@certs.command(sort_key=6)
+def revoke(authority: Path, name: str, /) -> None:
+    """At the authority: put all of one member's certificates on the revocation list.
+
+    Parameters
+    ----------
+    authority
+        The authority's folder.
+    name
+        The member's name.
+    """
+    from unpooled.certificates import CRL
+
+    _authority(authority).revoke(name)
+    _say(
+        f"Revoked {name!r}. This takes effect at the tracker, and at each other member,",
+        f"once {authority / CRL} is copied over its FEDERATED_CRL_PATH.",
+    )
+
+
+@certs.command(name="list", sort_key=7)
+def members(authority: Path, /, *, format: Literal["table", "json"] = "table") -> None:
+    """At the authority: list the certificates issued, oldest first.
+
+    Parameters
+    ----------
+    authority
+        The authority's folder.
+    format
+        A table for people, or JSON with serial numbers and fingerprints too.
+    """
+    from unpooled.certificates import fingerprint
+
+    signer = _authority(authority)
+    rows = [
+        {
+            "name": entry.member.name,
+            "role": entry.member.role,
+            "rank": entry.member.rank,
+            "state": entry.state(signer.now),
+            "expires": f"{entry.certificate.not_valid_after_utc:%Y-%m-%d}",
+            "hosts": entry.hosts,
+            "serial": f"{entry.certificate.serial_number:x}",
+            "fingerprint": fingerprint(entry.certificate.public_key()),
+        }
+        for entry in signer.entries()
+    ]
+    if format == "json":
+        print(json.dumps(rows, indent=2))
+    else:
+        heads = ["name", "role", "rank", "state", "expires", "hosts"]
+        print_table(heads, [[row[head] for head in heads] for row in rows])

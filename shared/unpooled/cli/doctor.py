@@ -1,0 +1,47 @@
+"""`unpooled doctor`: why a party or an analyst cannot work, and how to mend it."""
+
+import sys
+import textwrap
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from unpooled.cli.flags import with_settings
+from unpooled.cli.terminal import printable
+from unpooled.settings import RankSettings
+
+
+@with_settings(RankSettings)
+def doctor(
+    *,
+    data: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
+    party: str | None = None,
+    **settings: Any,
+) -> None:
+    """Try each step from the settings to the data, and say how to mend the first that fails.
+
+    Parameters
+    ----------
+    data
+        NAME=PATH, as the party's worker is given it; may be repeated.
+    party
+        The party's name, as its worker is given it.
+    """
+    from unpooled.diagnosis import examine
+    from unpooled.runtime import run
+
+    def say(start: str, text: str) -> None:
+        lines = textwrap.wrap(printable(text), 62, break_long_words=False, break_on_hyphens=False)
+        print(start.ljust(18) + ("\n" + 18 * " ").join(lines), flush=True)
+
+    async def report() -> bool:
+        healthy = True
+        async for finding in examine(**settings, party=party, data=",".join(data) or None):
+            say(f"{finding.verdict:6}{finding.step}", finding.text)
+            if finding.verdict == "FAIL":
+                say("      to mend", finding.mend)
+                healthy = False
+        return healthy
+
+    if not run(report()):
+        sys.exit(1)

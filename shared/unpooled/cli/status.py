@@ -1,0 +1,56 @@
+"""`unpooled status`: who is connected to the tracker."""
+
+from typing import Any, Literal
+
+from unpooled.cli.flags import with_settings
+from unpooled.cli.terminal import print_table, printable
+from unpooled.settings import ClientSettings
+
+
+@with_settings(ClientSettings)
+def status(*, wait: bool = False, format: Literal["table", "json"] = "table", **settings: Any) -> None:
+    """Show the parties, with their datasets, versions and round-trip times to the tracker.
+
+    Parameters
+    ----------
+    wait
+        Wait for the tracker and for every party, and fail if one is missing at the timeout.
+    format
+        A table for people, or JSON.
+    """
+    from unpooled.census import census
+    from unpooled.runtime import run
+    from unpooled.wire.dial import dial
+    from unpooled.wire.messages import Status
+
+    loaded = ClientSettings.load(**settings)
+    if not wait and loaded.retry is None:
+        loaded = loaded.model_copy(update={"retry": 3})
+
+    async def ask() -> Status:
+        line = await dial(loaded)
+        try:
+            return await census(line, wait=wait, timeout=loaded.timeout)
+        finally:
+            line.close()
+
+    found = run(ask())
+    if format == "json":
+        print(found.model_dump_json(indent=2, exclude={"kind"}))
+        return
+    present = f"{sum(party.connected for party in found.parties)} of {found.world_size} parties connected"
+    print(printable(f"Tracker {found.version} at {loaded.server_address}: {present}"), end="\n\n")
+    print_table(
+        ["rank", "party", "state", "version", "round trip", "datasets"],
+        [
+            [
+                party.rank,
+                party.name,
+                "connected" if party.connected else "absent",
+                party.version,
+                None if party.round_trip_ms is None else f"{party.round_trip_ms:.1f} ms",
+                party.datasets,
+            ]
+            for party in found.parties
+        ],
+    )
