@@ -133,7 +133,8 @@ class _Examination:
         with _mended_by(mend, f"cannot look up {host}: "):
             async with asyncio.timeout(self.seconds):
                 found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
-        return f"{host} is {', '.join(dict.fromkeys(str(entry[4][0]) for entry in found))}"
+        addresses = ", ".join(dict.fromkeys(str(entry[4][0]) for entry in found))
+        return f"{host} needs no look-up" if addresses == host else f"{host} is {addresses}"
 
     async def connect(self) -> str:
         address = self.settings.server_address
@@ -244,7 +245,7 @@ class _Examination:
             raise _Fault(
                 f"the tracker speaks protocol {self.status.protocol}, not {PROTOCOL}; {versions}", _UPGRADE
             )
-        return f"both ends speak protocol {PROTOCOL}; {versions}"
+        return f"protocol {PROTOCOL}; {versions}"
 
     async def find_data(self) -> str:
         if self.status is None:
@@ -255,10 +256,7 @@ class _Examination:
         if not self.data:
             raise _Skipped("give --data NAME=PATH, or set FEDERATED_DATA, to have it read")
         with _mended_by("Correct the setting or the file; unpooled inspect PATH shows how a file is read."):
-            found = entry_points(group="unpooled.services", name="check_data")
-            if not found:
-                raise _Fault("the worker is not installed", "Install Unpooled again.")
-            check = next(iter(found)).load()
+            check = entry_points(group="unpooled.services")["check_data"].load()
             return str(await asyncio.to_thread(check, self.given | {"data": self.data}))
 
 

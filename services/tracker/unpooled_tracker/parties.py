@@ -65,6 +65,7 @@ class Parties:
         name, rank = self._roster.enlist(name, rank)
         self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
         self._metrics.parties.inc()
+        self._notify()
         log("party joined", party=name, rank=rank)
         try:
             patience = max(self._settings.timeout or 0, BUSY_SECONDS)
