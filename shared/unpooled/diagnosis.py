@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import entry_points
@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from unpooled.census import census
 from unpooled.certificates import read_certificate
-from unpooled.errors import AccessError, DataError, MembershipError, UnpooledError
+from unpooled.errors import AccessError, DataError, MembershipError, UnpooledError, UsageError
 from unpooled.identity import Member, Trust
 from unpooled.runtime import VERSION
 from unpooled.settings import Address, RankSettings
@@ -64,6 +64,7 @@ class _Skipped(Exception):
 
 class _Settings(RankSettings):
     party: Name | None = None
+    split: str | None = None
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def _mended_by(mend: str, what: str = "") -> Iterator[None]:
         raise _Fault(f"{what}{str(error) or 'no answer'}{private}", mend) from None
 
 
-async def examine(data: str | None = None, **settings: Any) -> AsyncIterator[Finding]:
+async def examine(data: Sequence[str] | str = (), **settings: Any) -> AsyncIterator[Finding]:
     """A finding for each step, up to the first that fails. Takes no rank, so a worker may be running."""
     case = _Examination(settings, data or os.environ.get("FEDERATED_DATA"))
     steps = {
@@ -102,7 +103,7 @@ async def examine(data: str | None = None, **settings: Any) -> AsyncIterator[Fin
 
 
 class _Examination:
-    def __init__(self, given: dict[str, Any], data: str | None) -> None:
+    def __init__(self, given: dict[str, Any], data: Sequence[str] | str | None) -> None:
         self.given, self.data = given, data
         self.line: Line | None = None
         self.member: Member | None = None
@@ -190,8 +191,10 @@ class _Examination:
             await self._call(self.line)
         except AccessError as error:
             raise _Fault(f"the tracker refuses: {error}", _ENROL) from None
-        except UnpooledError as error:
+        except (UsageError, MembershipError) as error:
             self.misunderstanding = error
+        except UnpooledError as error:
+            raise _Fault(f"the tracker fails: {error}", "The fault is not here: tell its operator.") from None
         self._check_place()
         if self.member is None:
             raise _Skipped("without TLS there are no certificates")

@@ -51,6 +51,20 @@ def inspect(
         _show(Console(markup=False, highlight=False, emoji=False), report)
 
 
+def check_data(given: dict[str, Any]) -> str:
+    """For `unpooled doctor`: read every dataset that a worker with these settings would serve."""
+    from .settings import WorkerSettings
+    from .sources import Source
+    from .sources.survey import survey
+
+    settings, sizes = WorkerSettings.load(**given), []
+    for name, path in settings.data.items():
+        report = survey(Source.at(path, settings.split), settings.threads, lambda _: None)
+        rows, columns = _counted(report["rows"], "row"), _counted(len(report["columns"]), "column")
+        sizes.append(f"{name} has {rows} and {columns}")
+    return "; ".join(sizes)
+
+
 def _show(console: "Console", report: dict[str, Any]) -> None:
     from rich import box
     from rich.table import Table

@@ -15,6 +15,7 @@ from unpooled.settings import RankSettings
 def doctor(
     *,
     data: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
+    split: str | None = None,
     party: str | None = None,
     **settings: Any,
 ) -> None:
@@ -24,6 +25,8 @@ def doctor(
     ----------
     data
         NAME=PATH, as the party's worker is given it; may be repeated.
+    split
+        How the datasets are split: rows, columns or blocks.
     party
         The party's name, as its worker is given it.
     """
@@ -36,7 +39,7 @@ def doctor(
 
     async def report() -> bool:
         healthy = True
-        async for finding in examine(**settings, party=party, data=",".join(data) or None):
+        async for finding in examine(**settings, party=party, split=split, data=data):
             say(f"{finding.verdict:6}{finding.step}", finding.text)
             if finding.verdict == "FAIL":
                 say("      to mend", finding.mend)
