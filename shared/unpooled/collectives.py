@@ -1,30 +1,31 @@
 """One rank's side of the rounds, on the loop that owns its link."""
 
+from __future__ import annotations
+
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.errors import DeadlineError, UsageError
-from unpooled.wire.link import FRAME_LIMIT, Link, checked, chunks_in
-from unpooled.wire.messages import CHUNK_BYTES, Call, Calls, Method, Operation
+from unpooled.errors import MismatchError, UsageError
+from unpooled.wire.link import FRAME_LIMIT, Link, checked, chunk_bytes, chunks_in
+from unpooled.wire.messages import CHUNK_BYTES, Call, Calls, Head, Method, Operation
 
 Array = NDArray[Any]
 Payload = bytes | Array
 T = TypeVar("T")
 
-_NOTHING = memoryview(b"")
+_KINDS = {"sum": "iufc", "min": "biuf", "max": "biuf", "and": "biu", "or": "biu", "xor": "biu"}
+_FITS_WINDOW = 1 << 20  # sending this much cannot wait on our own reading
 
 
 def check_reduction(dtype: np.dtype[Any], op: str | None) -> None:
-    kinds = {"sum": "iufc", "min": "biuf", "max": "biuf", "and": "biu", "or": "biu", "xor": "biu"}
-    if op == "compensated" and dtype == np.complex128:
-        return
-    if op not in kinds:
-        raise UsageError(f"op must be one of {', '.join(kinds)}, not {op!r}")
-    if dtype.kind not in kinds[op]:
+    if not isinstance(op, str) or op not in _KINDS:
+        raise UsageError(f"op must be one of {', '.join(_KINDS)}, not {op!r}")
+    if dtype.kind not in _KINDS[op]:
         bitwise = "bitwise " if op in ("and", "or", "xor") else ""
         raise UsageError(f"the {bitwise}operation {op!r} does not apply to {dtype}")
 
@@ -34,7 +35,10 @@ def _raw(payload: Payload) -> memoryview:
 
 
 def _restored(call: Call, raw: NDArray[np.uint8]) -> Payload:
-    return raw.tobytes() if call.dtype is None else raw.view(call.dtype).reshape(call.shape or ())
+    try:
+        return raw.tobytes() if call.dtype is None else raw.view(call.dtype).reshape(call.shape or ())
+    except (TypeError, ValueError):
+        raise MismatchError(f"a rank sent {call.size} bytes as {call.dtype} of shape {call.shape}") from None
 
 
 class Group:
@@ -49,14 +53,14 @@ class Group:
 
     def _call(self, method: Method, payload: Payload = b"", **more: Any) -> Call:
         self._sequence += 1
-        if not isinstance(payload, bytes):
-            more |= {"dtype": payload.dtype.str, "shape": payload.shape}
-        return Call(sequence=self._sequence - 1, method=method, size=len(_raw(payload)), **more)
+        if isinstance(payload, bytes):
+            more["size"] = len(payload)
+        else:
+            more |= {"size": payload.nbytes, "dtype": payload.dtype.str, "shape": payload.shape}
+        return Call(sequence=self._sequence - 1, method=method, **more)
 
-    async def _exchange(
-        self, call: Call, payload: Payload, receive: Callable[[], Coroutine[Any, Any, T]]
-    ) -> T:
-        if call.size <= 4 * CHUNK_BYTES:  # fits the window, so sending cannot wait on our own reading
+    async def _exchange(self, call: Call, payload: Payload, receive: Callable[[], Awaitable[T]]) -> T:
+        if call.size <= _FITS_WINDOW:
             await self._link.send_payload(call, _raw(payload))
             return await receive()
         upload = asyncio.create_task(self._link.send_payload(call, _raw(payload)))
@@ -66,56 +70,51 @@ class Group:
             upload.cancel()
             await asyncio.gather(upload, return_exceptions=True)
 
-    async def _next(self) -> tuple[Any, memoryview]:
-        try:
-            async with asyncio.timeout(self._patience):
-                return await self._link.receive()
-        except TimeoutError:
-            raise DeadlineError(f"the tracker left a round open for {self._patience:g} s") from None
+    def _next(self) -> Awaitable[tuple[Head | None, memoryview]]:
+        return self._link.receive(self._patience)
 
     async def allreduce(self, array: Array, op: Operation = "sum", root: int | None = None) -> Array:
         """With a root, the other ranks get an empty array."""
         call = self._call("allreduce", array, op=op, root=root)
-        result = np.empty_like(array) if root in (None, self.rank) else np.empty(0, array.dtype)
 
         async def receive() -> Array:
-            raw = _raw(result)
-            for step in range(chunks_in(call.size)):
-                raw[step * CHUNK_BYTES : (step + 1) * CHUNK_BYTES] = (await self._next())[1]
+            result = np.empty(array.shape if root in (None, self.rank) else 0, array.dtype)
+            raw, chunk = _raw(result), chunk_bytes(call)
+            for step in range(chunks_in(call.size, chunk)):
+                raw[step * chunk : (step + 1) * chunk] = (await self._next())[1]
             return result
 
         return await self._exchange(call, array, receive)
 
-    async def _gather(self, call: Call, payload: Payload) -> list[Payload]:
-        """What each rank sent. The tracker does not send a rank its own bytes back."""
+    async def _gather(self, call: Call, payload: Payload, senders: Sequence[int]) -> list[Payload]:
+        """What each sender sent. The tracker does not send a rank its own bytes back."""
 
         async def receive() -> list[Payload]:
             head, body = await self._next()
-            calls = checked(head, Calls).calls
-            others = {r: np.empty(c.size, np.uint8) for r, c in enumerate(calls) if r != self.rank}
-            for step in range(chunks_in(max(c.size for c in calls))):
+            calls = dict(zip(senders, checked(head, Calls).calls, strict=True))
+            others = {r: np.empty(c.size, np.uint8) for r, c in calls.items() if r != self.rank}
+            for step in range(chunks_in(max(c.size for c in calls.values()))):
                 if step:
                     body = (await self._next())[1]
                 for raw in others.values():
                     place = raw.data[step * CHUNK_BYTES : (step + 1) * CHUNK_BYTES]
                     place[:], body = body[: len(place)], body[len(place) :]
-            own = payload if isinstance(payload, bytes) else payload.copy()
-            return [_restored(c, others[r]) if r in others else own for r, c in enumerate(calls)]
+            return [_restored(c, others[r]) if r in others else copy(payload) for r, c in calls.items()]
 
         return await self._exchange(call, payload, receive)
 
     async def allgather(self, payload: Payload) -> list[Payload]:
-        return await self._gather(self._call("allgather", payload), payload)
+        return await self._gather(self._call("allgather", payload), payload, range(self.world_size))
 
     async def broadcast(self, payload: Payload, root: int) -> Payload:
-        return (await self._gather(self._call("broadcast", payload, root=root), payload))[root]
+        return (await self._gather(self._call("broadcast", payload, root=root), payload, [root]))[0]
 
     async def barrier(self) -> None:
         await self._exchange(self._call("barrier"), b"", self._next)
 
     async def refuse(self, reason: str) -> None:
         """Use up a turn, so that ranks that did make this call fail instead of pairing with the next."""
-        await self._link.send(self._call("refusal", reason=reason[:500]), _NOTHING)
+        await self._link.send(self._call("refusal", reason=reason[:500]))
 
 
 class BlockingGroup:

@@ -1,9 +1,12 @@
 """Collective calls for any program."""
 
+from __future__ import annotations
+
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -26,7 +29,7 @@ T = TypeVar("T")
 def _as_array(data: ArrayLike) -> Array:
     try:
         array = np.asarray(data)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(f"not an array: {error}") from None
     if array.dtype.kind not in "biufcmMSU" or not array.dtype.itemsize:
         raise UsageError(
@@ -64,6 +67,7 @@ class Communicator:
         self._ended: UnpooledError | None = None
         self._line: Line | None = None
         self._link: Link | None = None
+        self._task: asyncio.Task[None] | None = None  # the loop's own reference is weak
         self._pool: MaskedPool | None = None
 
     async def allreduce(
@@ -125,11 +129,11 @@ class Communicator:
             if self._ended:
                 raise type(self._ended)(*self._ended.args)
             try:
-                return await self._in_thread(self._perform(prepare))
+                return await self._in_thread(partial(self._perform, prepare))
             except asyncio.CancelledError:
                 self._ended = UsageError("a call was cancelled, which ended this communicator")
-                if self._line and not self._loop.is_closed():
-                    self._loop.call_soon_threadsafe(self._line.close)
+                if self._link and not self._loop.is_closed():
+                    self._loop.call_soon_threadsafe(self._link.pipe.close)
                 raise
 
     async def _perform(self, prepare: Callable[[], Awaitable[T]]) -> T:
@@ -141,14 +145,33 @@ class Communicator:
             raise
         try:
             return await work
-        except UnpooledError as error:
-            self._ended = error
-            if self._line:
-                self._line.close()
+        except Exception as error:
+            known = error if isinstance(error, UnpooledError) else UsageError(f"a call failed: {error!r}")
+            self._ended = self._ended or known
+            if self._link:
+                self._link.pipe.close()
             raise
 
-    def _in_thread(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+    def _in_thread(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Like run_coroutine_threadsafe, at half the cost, which is much of a small call's."""
+        caller = asyncio.get_running_loop()
+        answer: asyncio.Future[T] = caller.create_future()
+
+        def settle(setter: Callable[[Any], None], value: object) -> None:
+            if not answer.done():
+                setter(value)
+
+        async def run() -> None:
+            try:
+                caller.call_soon_threadsafe(settle, answer.set_result, await work())
+            except Exception as error:
+                caller.call_soon_threadsafe(settle, answer.set_exception, error)
+
+        def start() -> None:
+            self._task = self._loop.create_task(run())
+
+        self._loop.call_soon_threadsafe(start)
+        return answer
 
     async def _join(self) -> None:
         settings = self._settings
@@ -189,7 +212,7 @@ async def communicator(**settings: Any) -> AsyncIterator[Communicator]:
     joined = Communicator(CommunicatorSettings.load(**settings))
     joined._thread.start()
     try:
-        await joined._in_thread(joined._join())
+        await joined._in_thread(joined._join)
         yield joined
     finally:
         joined._ended = UsageError("this communicator is closed")

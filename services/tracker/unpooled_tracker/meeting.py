@@ -1,13 +1,11 @@
 """Carries out a Run's decisions: ranks wait here for each step, and hear of its failure."""
 
 import asyncio
-from dataclasses import dataclass
 from functools import cached_property
 
 from unpooled.errors import UnpooledError, UsageError
-from unpooled.wire.http2 import Bytes
-from unpooled.wire.link import Link, chunks_in, encode
-from unpooled.wire.messages import CHUNK_BYTES, Call, Calls
+from unpooled.wire.link import Link, chunk_bytes, chunks_in, encode
+from unpooled.wire.messages import Call, Calls
 from unpooled_tracker.reduction import reduce
 from unpooled_tracker.rounds import Run, Step
 
@@ -16,25 +14,25 @@ _MOST_BYTES_ON_LOOP = 8 << 20
 _NOTHING = memoryview(b"")
 
 
-@dataclass
 class Outcome:
-    step: Step
-    reduced: memoryview | None
+    """What a step sends back: the reduced chunk, or the senders' chunks."""
+
+    def __init__(self, step: Step) -> None:
+        call = step.calls[0]
+        self.reduced = reduce(call, step.chunks) if call.method == "allreduce" else None
+        senders = [] if call.method == "allreduce" else range(len(step.calls))
+        self._calls = step.calls
+        if call.method == "broadcast" and call.root is not None:
+            senders, self._calls = [call.root], [step.calls[call.root]]
+        self.chunks = {rank: step.chunks[rank] for rank in senders}
 
     @cached_property
     def head(self) -> bytes:
-        return encode(Calls(calls=self.step.calls))
+        return encode(Calls(calls=self._calls))
 
     @cached_property
     def steps(self) -> int:
-        return chunks_in(max(call.size for call in self.step.calls))
-
-
-def _outcome(step: Step) -> Outcome:
-    call = step.calls[0]
-    if call.method != "allreduce":
-        return Outcome(step, None)
-    return Outcome(Step(step.calls, [], step.first), reduce(call, step.chunks))
+        return chunks_in(max(call.size for call in self._calls))
 
 
 class Meeting:
@@ -67,9 +65,9 @@ class Meeting:
             return waiter
         waiters, self._waiters = self._waiters, []
         if len(chunk) * self.run.world_size <= _MOST_BYTES_ON_LOOP:
-            _settle(waiters, _outcome(step))
+            _settle(waiters, Outcome(step))
         else:
-            work = self._loop.run_in_executor(None, _outcome, step)
+            work = self._loop.run_in_executor(None, Outcome, step)
             work.add_done_callback(lambda done: _settle(waiters, done.exception() or done.result()))
         return waiter
 
@@ -85,21 +83,22 @@ class Meeting:
 
     async def serve_round(self, link: Link, rank: int, call: Call, chunk: memoryview) -> None:
         """One rank's round. Its next chunk stays unread until it has taken this step's result."""
-        step, steps = 0, 1
+        most = chunk_bytes(call)
+        step, steps = 0, chunks_in(call.size, most)
         while step < steps:
-            due = max(0, min(CHUNK_BYTES, call.size - step * CHUNK_BYTES))
+            due = max(0, min(most, call.size - step * most))
             if step:
                 chunk = (await link.receive())[1] if due else _NOTHING
             if len(chunk) != due:
                 raise UsageError(f"rank {rank} sent a chunk of {len(chunk)} bytes where {due} were due")
             outcome = await self.offer(rank, None if step else call, chunk)
-            steps = steps if step else outcome.steps
             if outcome.reduced is not None:
                 await link.send(b"", outcome.reduced if call.root in (None, rank) else _NOTHING)
             elif call.method == "barrier":
                 await link.send()
             elif call.method != "refusal":
-                others: list[Bytes] = [c for r, c in enumerate(outcome.step.chunks) if c and r != rank]
+                steps = steps if step else outcome.steps
+                others = [c for r, c in outcome.chunks.items() if c and r != rank]
                 await link.send(b"" if step else outcome.head, *others)
             step += 1
 

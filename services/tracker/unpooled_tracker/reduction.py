@@ -18,11 +18,13 @@ _UFUNCS: dict[str | None, np.ufunc] = {
 
 @np.errstate(all="ignore")
 def reduce(call: Call, chunks: Sequence[memoryview]) -> memoryview:
+    """May overwrite the first chunk."""
     if len(chunks) == 1:
         return chunks[0]
-    first, *rest = (np.frombuffer(chunk, call.dtype) for chunk in chunks)
-    # A long double has padding, which must not carry old memory out.
-    total = np.zeros_like(first) if first.dtype.char in "gG" else np.empty_like(first)
+    first, *rest = [np.frombuffer(chunk, call.dtype) for chunk in chunks]
+    total = first if first.flags.writeable and first.flags.aligned else np.empty_like(first)
+    if first.dtype.char in "gG":  # a long double has padding, which must not carry old memory out
+        total = np.zeros_like(first)
     if call.op == "compensated":  # each element is a sum and its rounding error so far
         high, low = first.real.copy(), first.imag.copy()
         for part in rest:

@@ -5,8 +5,9 @@ holds one chunk a rank however large the payload is.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,26 +33,26 @@ _COMPARED = {
     "size": "size in bytes",
     "shape": "shape",
 }
+_terms = attrgetter(*_COMPARED)
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Every rank's chunk, in rank order."""
 
     calls: list[Call]
     chunks: list[memoryview]
-    first: bool
 
 
-def free_rank(wanted: int | None, world_size: int, taken: Iterable[int]) -> int:
-    free = set(range(world_size)).difference(taken)
-    if wanted is None and not free:
+def free_rank(wanted: int | None, world_size: int, taken: Container[int]) -> int:
+    if wanted is None:
+        wanted = next((rank for rank in range(world_size) if rank not in taken), None)
+    if wanted is None:
         raise MembershipError(f"all {world_size} ranks are taken")
-    if wanted is not None and not 0 <= wanted < world_size:
+    if not 0 <= wanted < world_size:
         raise MembershipError(f"rank {wanted} is outside the tracker's world size of {world_size}")
-    if wanted is not None and wanted not in free:
+    if wanted in taken:
         raise MembershipError(f"rank {wanted} is already taken")
-    return min(free) if wanted is None else wanted
+    return wanted
 
 
 class Run:
@@ -80,6 +81,8 @@ class Run:
 
     def leave(self, rank: int, how: str) -> None:
         """The others may still be reading their last result, so only a further step fails."""
+        if (call := self._calls.get(rank)) and call.reason:
+            how = f"made a bad call and left: {call.reason}"
         self.gone.setdefault(rank, how)
         if self.chunks:
             self._fail_for_leaver()
@@ -114,7 +117,7 @@ class Run:
             self._round, self._calls = [self._calls[r] for r in range(self.world_size)], {}
             self.rounds += 1
         chunks, self.chunks = self.chunks, {}
-        return Step(self._round, [chunks[r] for r in range(self.world_size)], first=call is not None)
+        return Step(self._round, [chunks[r] for r in range(self.world_size)])
 
     def check(self, now: float) -> None:
         """Fail if a rank has waited for as long as it will."""
@@ -142,6 +145,8 @@ class Run:
             return MismatchError(f"{self.name([rank])} {fault} sequence number {call.sequence}")
         first = next(iter(self._calls.values()), call)
         self._calls[rank] = call
+        if first is not call and _terms(first) == _terms(call):
+            return None
         if (first.method == "refusal") != (call.method == "refusal"):
             culprit = next(r for r, c in self._calls.items() if c.method == "refusal")
             return MismatchError(f"{self.name([culprit])} made a bad call: {self._calls[culprit].reason}")
@@ -156,7 +161,7 @@ class Run:
                 sides = defaultdict(list)
                 for other, made in self._calls.items():
                     value = getattr(made, field)
-                    sides[np.dtype(value).name if field == "dtype" else value].append(other)
+                    sides[np.dtype(value).name if field == "dtype" and value else value].append(other)
                 told = "; ".join(f"{self.name(ranks)}: {value}" for value, ranks in sides.items())
                 return MismatchError(f"the ranks disagree on the {title} in round {self.rounds} ({told})")
         return None
@@ -170,6 +175,7 @@ def _check_alone(call: Call, world_size: int) -> None:
             dtype = np.dtype(call.dtype or "")
         except TypeError:
             raise UsageError(f"{call.dtype} is not a dtype") from None
-        check_reduction(dtype, call.op)
+        if (call.op, call.dtype) != ("compensated", "<c16"):
+            check_reduction(dtype, call.op)
         if call.size % dtype.itemsize:
             raise UsageError(f"a size of {call.size} bytes is not a whole number of {dtype}")

@@ -6,7 +6,7 @@ then on the connection holds that rank's seat, and closing it is the goodbye.
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from unpooled.errors import (
     UnpooledError,
     UsageError,
 )
-from unpooled.settings import BUSY_SECONDS
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from unpooled.wire import fields
 from unpooled.wire.http2 import Connection, Pipe
 from unpooled.wire.http2 import Method as Handler
@@ -95,8 +95,7 @@ class Federated:
             try:
                 outcome = await meeting.offer(rank, call, buffer)
                 del buffer
-                parts = outcome.step.chunks if outcome.reduced is None else [outcome.reduced]
-                parts = parts if call.root is None else [parts[call.root]]
+                parts = list(outcome.chunks.values()) if outcome.reduced is None else [outcome.reduced]
                 size = sum(map(len, parts))
                 if size > MESSAGE_LIMIT - 6:
                     raise LimitError(f"a reply of {size} bytes is past the protocol's limit of 2 GiB")
@@ -120,19 +119,17 @@ class Federated:
     async def _read(
         self, pipe: Pipe, held: list[int]
     ) -> tuple[dict[int, int], memoryview, LimitError | None]:
-        size = await pipe.next_size()
+        patience = self._settings.timeout or ABSENT_SECONDS
+        size = await pipe.next_size(patience)
         if size is None:
             raise UsageError("the call has no message")
         if size <= MESSAGE_LIMIT and self._held + size <= self._settings.buffer_limit:
             self._held += size
             held.append(size)
-            numbers, buffers = fields.parse(await pipe.read(size))
+            numbers, buffers = fields.parse(await pipe.read(size, patience))
             return numbers, buffers.get(_BUFFER, memoryview(b"")), None
         # The first bytes say whose run this fails.
-        numbers = {}
-        with suppress(UsageError):
-            for field, value in fields.scan(await pipe.read(min(size, 24))):
-                numbers[field] = value if isinstance(value, int) else 0
+        numbers, _ = fields.parse(await pipe.read(min(size, 24), patience), cut_short=True)
         limit = "the protocol's limit of 2 GiB" if size > MESSAGE_LIMIT else "FEDERATED_BUFFER_LIMIT"
         return numbers, memoryview(b""), LimitError(f"a message of {size} bytes is past {limit}")
 

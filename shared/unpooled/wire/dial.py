@@ -125,17 +125,18 @@ async def dial(settings: ClientSettings) -> Line:
                 f"{getattr(error, 'verify_message', None) or error.reason}"
             ) from None
         except OSError as error:
-            hang_ups = hang_ups + 1 if isinstance(error, HungUp | ConnectionResetError) else 0
+            hang_ups = hang_ups + 1 if isinstance(error, HungUp) else 0
             pause = next(pauses)
             spent = settings.retry is not None and attempts >= settings.retry
             if hang_ups >= 7 or spent or loop.time() + pause > deadline:
                 if hang_ups and context:
                     raise AccessError(
                         f"the tracker at {settings.server_address} hangs up: it does not trust "
-                        "FEDERATED_CLIENT_CERT_PATH (unknown or expired), or it runs without TLS"
+                        "FEDERATED_CLIENT_CERT_PATH (unknown or expired)"
                     ) from None
                 cause = "it hangs up; does it need TLS?" if hang_ups else str(error) or "no answer"
                 raise LinkError(
-                    f"cannot reach the tracker at {settings.server_address} after {attempts} attempts: {cause}"
+                    f"cannot reach the tracker at {settings.server_address} "
+                    f"after {attempts} attempt{'s' * (attempts > 1)}: {cause}"
                 ) from None
             await asyncio.sleep(pause)

@@ -1,6 +1,6 @@
 """Protobuf's encoding of flat messages, without copying their payloads as its library would."""
 
-from collections.abc import Iterator
+from functools import lru_cache
 
 from unpooled.errors import UsageError
 
@@ -22,45 +22,42 @@ def number(field: int, value: int) -> bytes:
     return _varint(field << 3 | _VARINT) + _varint(value)
 
 
+@lru_cache(256)
 def prefix(field: int, size: int) -> bytes:
     """What goes before `size` bytes to make them a field."""
     return _varint(field << 3 | _SIZED) + _varint(size)
 
 
 def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for place, byte in enumerate(message[at : at + 10]):
-        value |= (byte & 127) << 7 * place
-        if byte < 128:
-            return value, at + place + 1
-    raise UsageError("a message is not valid protobuf")
+    value = shift = 0
+    while (byte := message[at]) > 127:
+        if shift == 63:
+            raise IndexError
+        value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
+    return value | byte << shift, at + 1
 
 
-def scan(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """Each field's number and value."""
+def parse(message: memoryview, cut_short: bool = False) -> tuple[dict[int, int], dict[int, memoryview]]:
+    """The integer fields and the bytes fields, by number. Of a message `cut_short`, the whole ones."""
+    numbers: dict[int, int] = {}
+    buffers: dict[int, memoryview] = {}
     at = 0
-    for _ in range(_MOST_FIELDS):
-        if at == len(message):
-            return
-        tag, at = _read_varint(message, at)
-        kind = tag & 7
-        value, at = (_FIXED_BYTES[kind], at) if kind in _FIXED_BYTES else _read_varint(message, at)
-        if kind == _VARINT:
-            yield tag >> 3, value
-        elif (kind == _SIZED or kind in _FIXED_BYTES) and at + value <= len(message):
-            yield tag >> 3, message[at : at + value]
-            at += value
-        else:
-            break
+    try:
+        for _ in range(_MOST_FIELDS):
+            if at == len(message):
+                return numbers, buffers
+            tag, at = _read_varint(message, at)
+            kind = tag & 7
+            value, at = (_FIXED_BYTES[kind], at) if kind in _FIXED_BYTES else _read_varint(message, at)
+            if kind == _VARINT:
+                numbers[tag >> 3] = value
+            elif (kind == _SIZED or kind in _FIXED_BYTES) and at + value <= len(message):
+                buffers[tag >> 3] = message[at : at + value]
+                at += value
+            else:
+                break
+    except IndexError:
+        pass
+    if cut_short:
+        return numbers, buffers
     raise UsageError("a message is not valid protobuf")
-
-
-def parse(message: memoryview) -> tuple[dict[int, int], dict[int, memoryview]]:
-    """The integer fields and the bytes fields, by number."""
-    numbers, buffers = {}, {}
-    for field, value in scan(message):
-        if isinstance(value, int):
-            numbers[field] = value
-        else:
-            buffers[field] = value
-    return numbers, buffers

@@ -9,13 +9,12 @@ import asyncio
 import struct
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
 import grpclib.client
 import grpclib.server
-import numpy as np
 from grpclib.config import Configuration
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.encoding.proto import ProtoCodec
@@ -27,16 +26,17 @@ from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
 
 from unpooled import errors
-from unpooled.errors import LimitError, LinkError, UnpooledError, UsageError
+from unpooled.errors import DeadlineError, LimitError, LinkError, UnpooledError, UsageError
+from unpooled.wire import frames
+from unpooled.wire.frames import DATA, END_STREAM, FRAME_BYTES, HEADER, PADDED, WINDOW_UPDATE
+from unpooled.wire.frames import Bytes as Bytes
 
-Bytes = bytes | memoryview
-
-FRAME_BYTES = 1 << 20
 STREAM_WINDOW = 4 << 20
 CONNECTION_WINDOW = 160 << 20  # h2 refills it by halves; stalled streams must not starve the others
-_PREFACE_BYTES = 24
-_DATA, _END_STREAM, _PADDED = 0, 1, 8
-_SMALL = 1 << 15
+_RETURNED_AT_ONCE = 1 << 19
+_SILENT_TICKS = 8
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_MESSAGE = struct.Struct(">?I")  # compressed, size
 _CONFIG = Configuration(
     _keepalive_time=None,
     http2_connection_window_size=CONNECTION_WINDOW,
@@ -53,11 +53,7 @@ _STATUS = {
 }
 
 
-def _frame_header(length: int, flags: int, stream_id: int) -> bytes:
-    return struct.pack(">IBI", length << 8 | _DATA, flags, stream_id)
-
-
-class Connection(H2Protocol):
+class Connection(asyncio.BufferedProtocol):
     """One HTTP/2 connection, at either end."""
 
     def __init__(self, handler: AbstractHandler, client: bool, ping_timeout: float) -> None:
@@ -69,21 +65,19 @@ class Connection(H2Protocol):
             normalize_inbound_headers=False,
             normalize_outbound_headers=False,
         )
-        super().__init__(handler, _CONFIG, config)
+        self._inner = H2Protocol(handler, _CONFIG, config)
+        self._splitter = frames.Splitter(b"" if client else _PREFACE, self._take_frame)
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._answered: asyncio.Future[None] | None = None
         self.watched = client  # an analyst's busy loop may miss pings, so the tracker opts in
         self.round_trip: float | None = None
-        self._tick_seconds = ping_timeout / 8
+        self._tick_seconds = ping_timeout / _SILENT_TICKS
         self._silent_ticks = 0
         self._pinged: float | None = None
-        self._header = b""
-        self._remaining = 0 if client else _PREFACE_BYTES
-        self._target: Pipe | None = None  # takes the current frame's payload; None leaves it to h2
-        self._ends_stream = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
+        self._inner.connection_made(transport)
+        self.connection, self.processor = self._inner.connection, self._inner.processor
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=FRAME_BYTES)
         tls = transport.get_extra_info("ssl_object")
@@ -98,6 +92,12 @@ class Connection(H2Protocol):
     def connection_lost(self, exc: BaseException | None) -> None:
         self.abort(f"the connection closed{f' ({exc})' if exc else ''}")
 
+    def pause_writing(self) -> None:
+        self.connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.connection.resume_writing()
+
     def abort(self, reason: str = "the connection was closed at this end") -> None:
         if not self.lost.done():
             self.lost.set_result(reason)
@@ -111,8 +111,9 @@ class Connection(H2Protocol):
         self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
         if self.watched:
             self._silent_ticks += 1
-            if self._silent_ticks > 8:
-                self.abort(f"the link was cut off: no answer to pings for {8 * self._tick_seconds:g} s")
+            if self._silent_ticks > _SILENT_TICKS:
+                seconds = _SILENT_TICKS * self._tick_seconds
+                self.abort(f"the link was cut off: no answer to pings for {seconds:g} s")
             else:
                 self._ping()
 
@@ -120,7 +121,7 @@ class Connection(H2Protocol):
         """Whether the other end answers a ping. Only a watched connection gives up by itself."""
         answered = self._answered = self._answered or asyncio.get_running_loop().create_future()
         self._ping()
-        await asyncio.wait([answered, self.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        await asyncio.wait([answered, self.lost], return_when=asyncio.FIRST_COMPLETED)
         return answered.done()
 
     def _ping(self) -> None:
@@ -136,52 +137,33 @@ class Connection(H2Protocol):
         if self._pinged:
             self.round_trip, self._pinged = time.monotonic() - self._pinged, None
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._splitter.space()
+
+    def buffer_updated(self, nbytes: int) -> None:
         self._silent_ticks = 0
-        view = memoryview(data)
         try:
-            while view and not self.transport.is_closing():
-                if self._remaining:
-                    piece, view = view[: self._remaining], view[self._remaining :]
-                    self._remaining -= len(piece)
-                    self._take_payload(piece)
-                else:
-                    wanted = 9 - len(self._header)
-                    self._header, view = self._header + view[:wanted], view[wanted:]
-                    if len(self._header) == 9:
-                        self._begin_frame()
-        except ProtocolError:
+            self._splitter.filled(nbytes)
+        except (frames.FramingError, ProtocolError):
             self.abort("the other end does not speak HTTP/2; is TLS set up at one end only?")
 
-    def _begin_frame(self) -> None:
-        header, self._header = self._header, b""
-        length_and_type, flags, stream_id = struct.unpack(">IBI", header)
-        self._remaining = length = length_and_type >> 8
-        if length > FRAME_BYTES:
-            raise ProtocolError
-        stream, state = self.processor.streams.get(stream_id), self.h2.streams.get(stream_id)
-        if (
-            length_and_type & 255 == _DATA
-            and length
-            and not flags & _PADDED
-            and stream
-            and state
-            and state.open
-        ):
-            self.h2._inbound_flow_control_window_manager.window_consumed(length)
-            state._inbound_window_manager.window_consumed(length)
-            self._target, self._ends_stream = cast(Pipe, stream.buffer), bool(flags & _END_STREAM)
-        else:
-            self._target = None
-            super().data_received(header)
-
-    def _take_payload(self, piece: memoryview) -> None:
-        if self._target is None:
-            super().data_received(bytes(piece))
+    def _take_frame(self, frame: memoryview) -> None:
+        if self.transport.is_closing():
             return
-        self._target.add(piece, len(piece))
-        if self._ends_stream and not self._remaining:
-            super().data_received(_frame_header(0, _END_STREAM, self._target.id))
+        length_and_type, flags, stream_id = HEADER.unpack_from(frame)
+        stream, state = self.processor.streams.get(stream_id), self.h2.streams.get(stream_id)
+        kind, body = length_and_type & 255, frame[HEADER.size :]
+        if kind == DATA and not flags & PADDED and stream and state and state.open:
+            self.h2._inbound_flow_control_window_manager.window_consumed(len(body))
+            state._inbound_window_manager.window_consumed(len(body))
+            cast(Pipe, stream.buffer).add(body, len(body))
+            if flags & END_STREAM:
+                self._inner.data_received(HEADER.pack(DATA, END_STREAM, stream_id))
+        elif kind == WINDOW_UPDATE and len(body) == 4 and stream and state:
+            state.outbound_flow_control_window += int.from_bytes(body) & 0x7FFFFFFF
+            stream.window_updated.set()
+        else:
+            self._inner.data_received(bytes(frame))
 
     async def open(self, path: str, authority: str) -> "Pipe":
         """Start a call to the other end."""
@@ -217,7 +199,7 @@ class Pipe:
         self._pieces: deque[memoryview] = deque()
         self._owed = 0  # bytes read but not yet returned to the sender's window
         self._ended = False
-        self._arrival = asyncio.Event()
+        self._arrival: asyncio.Future[bool] | None = None
         self._call: grpclib.server.Stream[Any, Any] | None = None
         stream.buffer = cast(Any, self)
         stream.wrapper = cast(Any, self)
@@ -228,11 +210,15 @@ class Pipe:
             self._acknowledge(len(data))
         elif data:
             self._pieces.append(memoryview(data))
-            self._arrival.set()
+            self._wake()
 
     def eof(self) -> None:
         self._ended = True
-        self._arrival.set()
+        self._wake()
+
+    def _wake(self, in_time: bool = True) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(in_time)
 
     def unacked_size(self) -> int:
         size, self._owed = self._owed + sum(map(len, self._pieces)), 0
@@ -259,7 +245,7 @@ class Pipe:
         if self._stream.closable:
             self.connection.h2.end_stream(self.id)
             self.connection.connection.flush()
-        while await self._ready():
+        while await self._ready(None):
             self._acknowledge(len(self._pieces.popleft()))
 
     def error(self) -> UnpooledError:
@@ -274,14 +260,20 @@ class Pipe:
 
     def _acknowledge(self, size: int) -> None:
         self._owed += size
-        if self._owed >= _SMALL and not self.connection.transport.is_closing():
+        if self._owed >= _RETURNED_AT_ONCE and not self.connection.transport.is_closing():
             owed, self._owed = self._owed, 0
             self.connection.connection.ack(self.id, owed)
 
-    async def _ready(self) -> bool:
-        while not self._pieces and not self._ended:
-            self._arrival.clear()
-            await self._arrival.wait()
+    async def _ready(self, patience: float | None) -> bool:
+        if not self._pieces and not self._ended:
+            self._arrival = (loop := self.broken.get_loop()).create_future()
+            timer = loop.call_later(patience, self._wake, False) if patience else None
+            try:
+                if not await self._arrival:
+                    raise DeadlineError(f"the other end of the call sent nothing for {patience:g} s")
+            finally:
+                if timer:
+                    timer.cancel()
         return bool(self._pieces)
 
     def _take(self, most: int) -> memoryview:
@@ -292,84 +284,67 @@ class Pipe:
         self._acknowledge(len(piece))
         return piece
 
-    async def read(self, size: int) -> memoryview:
+    async def read(self, size: int, patience: float | None = None) -> memoryview:
+        """`patience` bounds each pause, not the whole."""
         self.bytes_moved += size
         if self._pieces and len(self._pieces[0]) >= size:
             return self._take(size)
-        # A payload comes last, so an aligned end aligns its numbers.
-        whole, filled = np.empty(size + -size % 16, np.uint8).data[-size % 16 :], 0
+        whole, filled = frames.allocate(size), 0
         while filled < size:
-            if not self._pieces and not await self._ready():
+            if not await self._ready(patience):
                 raise self.error()
             piece = self._take(size - filled)
             whole[filled : filled + len(piece)] = piece
             filled += len(piece)
         return whole
 
-    async def next_size(self) -> int | None:
+    async def next_size(self, patience: float | None = None) -> int | None:
         """The size of the next message, whose bytes are not held yet; None after the last one."""
-        if not self._pieces and not await self._ready():
+        if not await self._ready(patience):
             if self.broken.done():
                 raise self.error()
             return None
-        compressed, size = struct.unpack(">?I", await self.read(5))
+        compressed, size = _MESSAGE.unpack(await self.read(_MESSAGE.size, patience))
         if compressed:
             raise UsageError("compressed messages are not supported")
         return int(size)
 
-    async def receive(self, limit: int) -> memoryview | None:
-        size = await self.next_size()
-        if size is not None and size > limit:
-            raise LimitError(f"a message of {size} bytes is past the limit of {limit}")
-        return None if size is None else await self.read(size)
+    async def receive(self, limit: int, patience: float | None = None) -> memoryview | None:
+        if self._pieces or await self._ready(patience):
+            size = len(piece := self._pieces[0]) - _MESSAGE.size
+            if 0 <= size <= limit and _MESSAGE.unpack_from(piece) == (False, size):  # a message a frame
+                self.bytes_moved += len(piece)
+                return self._take(len(piece))[_MESSAGE.size :]
+        stated = await self.next_size(patience)
+        if stated is not None and stated > limit:
+            raise LimitError(f"a message of {stated} bytes is past the limit of {limit}")
+        return None if stated is None else await self.read(stated, patience)
 
     async def send(self, *parts: Bytes) -> None:
         """Send the parts as one message. They must not change until the other end has answered."""
         if self._call is not None and not self._call._send_message_done and not self.broken.done():
             self._call._send_message_done = True
             await self._call.send_initial_metadata()
-        left = sum(map(len, parts)) + 5
+        left = sum(map(len, parts)) + _MESSAGE.size
         self.bytes_moved += left
-        waiting = deque([struct.pack(">?I", False, left - 5), *parts])
-        while left:
-            size = min(left, await self._room())
-            left -= size
-            frame: list[Bytes] = [_frame_header(size, 0, self.id)]
-            self.connection.h2.outbound_flow_control_window -= size
-            self.connection.h2.streams[self.id].outbound_flow_control_window -= size
-            while size:
-                part = waiting.popleft()
-                if len(part) > size:
-                    waiting.appendleft(memoryview(part)[size:])
-                    part = memoryview(part)[:size]
-                frame.append(part)
-                size -= len(part)
-            self.connection.transport.writelines(_coalesced(frame))
-
-    async def _room(self) -> int:
+        waiting = deque([_MESSAGE.pack(False, left - _MESSAGE.size), *parts])
         h2, ready = self.connection.h2, self.connection.connection.write_ready
-        while not self.broken.done() and self._stream.closable:
+        while left:
+            state = h2.streams.get(self.id)
+            if self.broken.done() or not state or not state.open or self.connection.transport.is_closing():
+                raise self.error()
+            window = min(h2.outbound_flow_control_window, state.outbound_flow_control_window)
             if not ready.is_set():
                 await ready.wait()
-            elif (window := h2.local_flow_control_window(self.id)) > 0:
-                return min(window, h2.max_outbound_frame_size, FRAME_BYTES)
-            else:
+            elif window <= 0:
                 self._stream.window_updated.clear()
                 await self._stream.window_updated.wait()
-        raise self.error()
-
-
-def _coalesced(parts: Sequence[Bytes]) -> list[Bytes]:
-    """Join runs of small parts, as each part costs a TLS record."""
-    joined: list[Bytes] = []
-    run: list[Bytes] = []
-    for part in parts:
-        if len(part) < _SMALL:
-            run.append(part)
-        else:
-            joined += [b"".join(run), part] if run else [part]
-            run = []
-    return [*joined, b"".join(run)] if run else joined
+            else:
+                size = min(left, window, h2.max_outbound_frame_size, FRAME_BYTES)
+                left -= size
+                h2.outbound_flow_control_window -= size
+                state.outbound_flow_control_window -= size
+                self.connection.transport.writelines(frames.data_frame(self.id, waiting, size))
 
 
 class _Calls(grpclib.server.Handler):
@@ -411,7 +386,7 @@ class Server(grpclib.server.Server):
             connection.abort("the tracker stopped")
 
     def _protocol_factory(self) -> H2Protocol:
-        return _Accepted(self)
+        return cast(H2Protocol, _Accepted(self))
 
 
 class _Accepted(Connection):
@@ -424,6 +399,8 @@ class _Accepted(Connection):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # Registered only now, since a failed TLS handshake never reports the connection as lost.
         super().connection_made(transport)
+        self._inner.data_received(_PREFACE)  # the splitter checks the real one
+        cast(Any, self.h2._closed_streams)._size_limit = 1024  # each XGBoost call is a stream
         server = self._server
         server.__gc_step__()
         server._handlers.add(self._calls)

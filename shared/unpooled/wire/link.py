@@ -9,7 +9,7 @@ from unpooled.errors import DeadlineError, UsageError, explain
 from unpooled.settings import ABSENT_SECONDS
 from unpooled.wire import fields
 from unpooled.wire.http2 import Bytes, Pipe
-from unpooled.wire.messages import CHUNK_BYTES, Head, heads
+from unpooled.wire.messages import CHUNK_BYTES, Call, Head, heads
 
 FRAME_LIMIT = 4 << 20
 _HEAD, _BODY = 1, 2
@@ -23,13 +23,27 @@ def path(method: str) -> str:
 
 
 def encode(head: Head) -> bytes:
-    text = head.model_dump_json().encode()
+    text = head.__pydantic_serializer__.to_json(head)
     return fields.prefix(_HEAD, len(text)) + text
 
 
-def chunks_in(size: int) -> int:
+def _decode(message: memoryview) -> tuple[Head | None, memoryview]:
+    _, found = fields.parse(message)
+    try:
+        head = heads().validator.validate_json(bytes(found[_HEAD])) if _HEAD in found else None
+    except ValidationError as error:
+        raise UsageError(f"a frame is malformed, or of another version: {explain(error)}") from None
+    return head, found.get(_BODY, _EMPTY)
+
+
+def chunk_bytes(call: Call) -> int:
+    """A short allreduce pays most for each step; a long one, on a slow link, for the lag of one chunk."""
+    return 2 * CHUNK_BYTES if call.method == "allreduce" and call.size <= 8 * CHUNK_BYTES else CHUNK_BYTES
+
+
+def chunks_in(size: int, chunk: int = CHUNK_BYTES) -> int:
     """An empty payload takes one chunk too."""
-    return max(1, -(-size // CHUNK_BYTES))
+    return max(1, -(-size // chunk))
 
 
 class Link:
@@ -43,26 +57,20 @@ class Link:
         await self.pipe.send(start + fields.prefix(_BODY, sum(map(len, body))), *body)
 
     async def send_payload(self, head: Head, payload: memoryview) -> None:
-        await self.send(head, payload[:CHUNK_BYTES])
-        for start in range(CHUNK_BYTES, len(payload), CHUNK_BYTES):
-            await self.send(b"", payload[start : start + CHUNK_BYTES])
+        chunk = chunk_bytes(head) if isinstance(head, Call) else CHUNK_BYTES
+        await self.send(head, payload[:chunk])
+        for start in range(chunk, len(payload), chunk):
+            await self.send(b"", payload[start : start + chunk])
 
     async def receive_or_end(self) -> tuple[Head | None, memoryview] | None:
         message = await self.pipe.receive(self.limit)
-        if message is None:
-            return None
-        _, found = fields.parse(message)
-        try:
-            head = heads().validate_json(bytes(found[_HEAD])) if _HEAD in found else None
-        except ValidationError as error:
-            raise UsageError(f"a frame is malformed, or of another version: {explain(error)}") from None
-        return head, found.get(_BODY, _EMPTY)
+        return None if message is None else _decode(message)
 
-    async def receive(self) -> tuple[Head | None, memoryview]:
-        frame = await self.receive_or_end()
-        if frame is None:
+    async def receive(self, patience: float | None = None) -> tuple[Head | None, memoryview]:
+        message = await self.pipe.receive(self.limit, patience)
+        if message is None:
             raise self.pipe.error()
-        return frame
+        return _decode(message)
 
     async def expect(self, kind: type[H]) -> H:
         return checked((await self.receive())[0], kind)

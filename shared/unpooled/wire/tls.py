@@ -7,6 +7,14 @@ from unpooled.errors import SettingsError
 from unpooled.settings import Settings
 
 
+class _Unwrapped(ssl.SSLObject):
+    """The loop calls these for every 16 KiB record, where even a thin wrapper in Python shows."""
+
+    read = property(lambda self: self._sslobj.read)
+    write = property(lambda self: self._sslobj.write)
+    pending = property(lambda self: self._sslobj.pending)
+
+
 def context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.uses_tls:
         return None
@@ -15,6 +23,7 @@ def context(settings: Settings) -> ssl.SSLContext | None:
     paths: dict[str, Path] = {name: getattr(settings, name) for name in (own, trusted, settings.own_key)}
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serving else ssl.PROTOCOL_TLS_CLIENT)
     tls.minimum_version = ssl.TLSVersion.TLSv1_2
+    tls.sslobject_class = _Unwrapped
     tls.verify_mode = ssl.CERT_REQUIRED
     tls.set_alpn_protocols(["h2"])
     try:
