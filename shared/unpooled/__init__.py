@@ -20,19 +20,32 @@ from unpooled.errors import (
 )
 
 if TYPE_CHECKING:
+    from unpooled.dataset import Dataset
+    from unpooled.federation import Federation, connect
+    from unpooled.local_federation import local
     from unpooled.rank import Communicator, communicator
+    from unpooled.results import Description, Values
 
 # Imported on first use, so that a command starts without what it does not need.
 _LAZY = {
     "Communicator": "rank",
+    "Dataset": "dataset",
+    "Description": "results",
+    "Federation": "federation",
+    "Values": "results",
     "communicator": "rank",
+    "connect": "federation",
+    "local": "local_federation",
 }
 
 __all__ = [
     "AccessError",
     "Communicator",
     "DataError",
+    "Dataset",
     "DeadlineError",
+    "Description",
+    "Federation",
     "LimitError",
     "LinkError",
     "MembershipError",
@@ -43,7 +56,10 @@ __all__ = [
     "StorageError",
     "UnpooledError",
     "UsageError",
+    "Values",
     "communicator",
+    "connect",
+    "local",
 ]
 
 

@@ -118,4 +118,6 @@ def root_of_ratio(numerator: int, denominator: int, exponent: int = 0) -> float:
     if denominator <= 0:
         return math.nan
     shift = max(0, 140 - numerator.bit_length() + denominator.bit_length()) // 2
-    return ratio(math.isqrt((numerator << 2 * shift) // denominator), 1, exponent // 2 - shift)
+    root = math.isqrt((numerator << 2 * shift) // denominator)
+    inexact = root * root * denominator != numerator << 2 * shift  # a last bit for it, so as to round once
+    return ratio(root | inexact, 1, exponent // 2 - shift)

@@ -107,9 +107,9 @@ class Masks:
     def _nonce(self, rank: int) -> bytes:
         return rank.to_bytes(4) + self._seals.to_bytes(8)
 
-    def tag(self, data: bytes) -> int:
-        """A 64-bit keyed hash that all ranks agree on."""
-        return int.from_bytes(hashlib.blake2b(data, digest_size=8, key=self._shared[2]).digest())
+    def tag(self, data: bytes) -> bytes:
+        """A 64-byte keyed hash that all ranks agree on."""
+        return hashlib.blake2b(data, key=self._shared[2]).digest()
 
 
 def _open(key: bytes, nonce: bytes, sealed: bytes) -> bytes:

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -27,10 +28,6 @@ class Pool:
         """The sum over the parties, in the same shape and width."""
         return integers
 
-    def tag(self, data: bytes) -> int:
-        """A 64-bit hash that the parties agree on and nobody else can compute."""
-        return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
-
     def any(self, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Whether any party raises each flag, but not how many do."""
         noise = np.frombuffer(os.urandom(8 * flags.size), np.uint64).reshape(flags.shape)
@@ -45,18 +42,10 @@ class Pool:
         return [(int(limbs[0]), int(limbs[-1]) + 1) if len(limbs) else (0, 0) for limbs in pooled]
 
     def sum_exact(
-        self, integers: Array, numbers: Sequence[Fixed], spans: Sequence[tuple[int, int]] | None = None
+        self, integers: Array, numbers: Sequence[Fixed], spans: Sequence[tuple[int, int]]
     ) -> tuple[Array, list[Fixed]]:
-        """Sum counts and fixed-point numbers in one round, or two if their spans are not agreed yet."""
-        spans = spans or self.span([(part.low, part.high) for part in numbers])
-        parts = [
-            integers,
-            *(part.within(*span).blurred().limbs for part, span in zip(numbers, spans, strict=True)),
-        ]
-        flat = self.sum(np.concatenate([part.reshape(-1) for part in parts], dtype=np.int64))
-        pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=np.int64))
-        counts, *limbs = (piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True))
-        return counts, [Fixed(part, low) for part, (low, _) in zip(limbs, spans, strict=True)]
+        """Sum counts, and fixed-point numbers within agreed spans of limbs, in one round."""
+        return integers, list(numbers)
 
     def sum_array(self, values: Array) -> Array:
         """Like `sum`, for floats too: those are added exactly and rounded once."""
@@ -126,11 +115,27 @@ class MaskedPool(Pool):
             for rank, raw in enumerate(received)
         ]
         self.transcript = hashlib.sha256(b"\n".join(received)).digest()
-        self._masks = Masks(group.rank, own, [offer.key for offer in self.offers], self.transcript)
+        self._own = own
+
+    @cached_property
+    def _masks(self) -> Masks:
+        return Masks(self.group.rank, self._own, [offer.key for offer in self.offers], self.transcript)
 
     def sum(self, integers: Array) -> Array:
         total = self._masks.reveal(self.group.allreduce(self._masks.hide(integers)))
         return total.view(integers.dtype).reshape(integers.shape)
+
+    def sum_exact(
+        self, integers: Array, numbers: Sequence[Fixed], spans: Sequence[tuple[int, int]]
+    ) -> tuple[Array, list[Fixed]]:
+        parts = [
+            integers,
+            *(part.within(*span).blurred().limbs for part, span in zip(numbers, spans, strict=True)),
+        ]
+        flat = self.sum(np.concatenate([part.reshape(-1) for part in parts], dtype=np.int64))
+        pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=np.int64))
+        counts, *limbs = (piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True))
+        return counts, [Fixed(part, low) for part, (low, _) in zip(limbs, spans, strict=True)]
 
     def sum_array(self, values: Array) -> Array:
         # Masked words carry no dtype or shape for the tracker to compare.
@@ -140,8 +145,9 @@ class MaskedPool(Pool):
             raise MismatchError(f"the ranks disagree on a masked sum: {sent}")
         return super().sum_array(values)
 
-    def tag(self, data: bytes) -> int:
-        return self._ready().tag(data)
+    def tags(self, items: Iterable[bytes]) -> NDArray[np.uint64]:
+        """For each item, eight 64-bit hashes that the parties agree on and nobody else can compute."""
+        return np.frombuffer(b"".join(map(self._ready().tag, items)), "<u8").reshape(-1, 8)
 
     def share(self, data: bytes) -> list[bytes]:
         """Every party's bytes, which the tracker cannot read."""

@@ -1,0 +1,54 @@
+"""Sets up .venv with nothing but Python, then runs `unpooled ARGUMENTS`, or `test` or `lint`."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+HOME = ROOT / ".venv"
+PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# The last XGBoost that trains as a federated client. Its own requirements would bring a GPU library.
+PEER = ["--no-deps", "xgboost==3.2.0"]
+
+
+def install(extras: str) -> None:
+    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    done = HOME / f"installed-{hashlib.sha256(recipe + extras.encode()).hexdigest()[:12]}"
+    if done.exists():
+        return
+    print(f"Installing into {HOME} ...", file=sys.stderr)
+    if not PYTHON.exists():
+        venv.create(HOME, with_pip=True, symlinks=os.name != "nt")
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "-c", "constraints.txt", "-e", f".{extras}"], cwd=ROOT, check=True)
+    if extras and sys.platform == "linux":
+        subprocess.run([*pip, *PEER], check=True)
+    done.touch()
+
+
+def main(command: str = "--help", *arguments: str) -> None:
+    if command not in ("test", "lint"):
+        install("")
+        subprocess.run([PYTHON.with_name("unpooled"), command, *arguments], check=True)
+        return
+    install("[test,lint]")
+    steps = {
+        "test": [["pytest", "-q", "-n", "2", *arguments]],
+        "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
+    }
+    for step in steps[command]:
+        subprocess.run([PYTHON, "-m", *step], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Unpooled needs Python 3.11 or later")
+    try:
+        main(*sys.argv[1:])
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.returncode)
+    except KeyboardInterrupt:
+        sys.exit(130)

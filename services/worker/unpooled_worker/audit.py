@@ -1,0 +1,105 @@
+"""A party's audit log: JSON lines, each bound by a hash to all before it."""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+from unpooled.errors import StorageError
+
+FORMAT = 1
+_START = "0" * 64
+_HASH_KEY = b', "hash": "'
+_TAIL_BYTES = len(_HASH_KEY) + 64 + len(b'"}\n')
+
+
+def default_folder() -> Path:
+    return platformdirs.user_state_path("unpooled") / "audit"
+
+
+def default_path(party: str) -> Path:
+    return default_folder() / f"{party}.jsonl"
+
+
+def _hash(previous: str, body: bytes) -> str:
+    return hashlib.sha256(previous.encode() + body).hexdigest()
+
+
+def _hash_in(line: bytes) -> str | None:
+    tail = line[-_TAIL_BYTES:]
+    whole = tail.startswith(_HASH_KEY) and tail.endswith(b'"}\n') and len(tail) == _TAIL_BYTES
+    return tail[len(_HASH_KEY) : -3].decode(errors="replace") if whole else None
+
+
+class AuditLog:
+    """The file is opened for each line, so a log that was moved away starts anew."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self._turn = threading.Lock()
+        self._others = filelock.FileLock(f"{self.path}.lock", mode=0o600, thread_local=False)
+
+    def claim(self) -> None:
+        """Become the log's only writer, or say now why it cannot be written."""
+        try:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._others.acquire(timeout=0)
+        except filelock.Timeout:
+            raise StorageError(f"FEDERATED_AUDIT_PATH: another worker is writing {self.path}") from None
+        except OSError as error:
+            raise StorageError(f"FEDERATED_AUDIT_PATH: cannot write {self.path}: {error.strerror}") from None
+
+    def close(self) -> None:
+        self._others.release()
+
+    def write(self, event: str, **facts: Any) -> None:
+        """On the disk when this returns."""
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        body = json.dumps({"format": FORMAT, "time": now, "event": event, **facts})[:-1].encode()
+        try:
+            with self._turn, open(self.path, "a+b", buffering=0, opener=_private) as file:
+                size = file.tell()
+                file.seek(max(size - _TAIL_BYTES, 0))
+                previous = _hash_in(file.read()) if size else _START
+                if previous is None:
+                    raise StorageError("the audit log ends in a damaged line; keep it, and move it aside")
+                line = body + _HASH_KEY + _hash(previous, body).encode() + b'"}\n'
+                try:
+                    while line:
+                        line = line[file.write(line) :]
+                    getattr(os, "fdatasync", os.fsync)(file.fileno())
+                except OSError:
+                    file.truncate(size)
+                    raise
+        except OSError as error:
+            raise StorageError(f"the audit log cannot be written: {error.strerror}") from None
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """The entries, up to the first that breaks the chain."""
+    previous = _START
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                previous = _hash(previous, line[:-_TAIL_BYTES])
+                if _hash_in(line) != previous:
+                    raise StorageError(
+                        f"{path}, line {number}: it was edited, or a line before it was removed"
+                    )
+                entry = json.loads(line)
+                if entry["format"] > FORMAT:
+                    raise StorageError(f"{path}, line {number}: a later release wrote it; upgrade to read it")
+                yield entry
+    except OSError as error:
+        raise StorageError(f"{path}: {error.strerror}") from None

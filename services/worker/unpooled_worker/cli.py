@@ -1,0 +1,83 @@
+import json
+from collections import deque
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from unpooled.cli.flags import with_settings
+from unpooled.cli.terminal import print_table, printable
+from unpooled.errors import SettingsError
+
+from .settings import WorkerSettings
+
+
+@with_settings(WorkerSettings)
+def worker(*, data: Annotated[list[str] | None, Parameter(negative=())] = None, **settings: Any) -> None:
+    """Run a party's worker beside its files. It dials the tracker, and opens no port.
+
+    Parameters
+    ----------
+    data
+        NAME=PATH: serve a file, a folder, a glob or a TOML file as that dataset. Repeat it for more.
+    """
+    loaded = WorkerSettings.load(data=data, **settings)
+    from .worker import serve
+
+    serve(loaded)
+
+
+def audit(
+    file: Annotated[Path | None, Parameter(env_var="FEDERATED_AUDIT_PATH")] = None,
+    /,
+    *,
+    party: Annotated[str | None, Parameter(env_var="FEDERATED_PARTY")] = None,
+    last: int = 20,
+    format: Literal["table", "json"] = "table",
+) -> None:
+    """Verify a party's audit log, and show who asked what.
+
+    Parameters
+    ----------
+    file
+        The log; unless given, the party's in the user's state folder.
+    party
+        Whose log, if that folder holds several.
+    last
+        How many entries the table shows. Every line is verified.
+    format
+        A table, or every entry in full as a line of JSON.
+    """
+    from .audit import default_folder, default_path, read
+
+    if file is None:
+        logs = [default_path(party)] if party else sorted(default_folder().glob("*.jsonl"))
+        if len(logs) != 1:
+            raise SettingsError(f"{default_folder()} holds {len(logs)} logs: name a file, or --party")
+        file = logs[0]
+    if format == "json":
+        for entry in read(file):
+            print(json.dumps(entry))
+        return
+    latest = deque(enumerate(read(file), 1), max(last, 1))
+    print_table(["time (UTC)", "analyst", "request", "outcome"], [_row(entry) for _, entry in latest])
+    count, final = latest[-1] if latest else (0, {"hash": "none"})
+    print(
+        printable(f"{file}: the chain holds over {count:,} entries. The last hash is"),
+        final["hash"],
+        sep="\n",
+    )
+
+
+def _row(entry: dict[str, Any]) -> list[object]:
+    request = entry.get("request", {})
+    asked = [request.get("kind"), request.get("statistic"), request.get("dataset")]
+    withheld = sum(map(len, entry.get("released", {}).get("head", {}).get("withheld", {}).values()))
+    detail = entry.get("reason") or (f"{withheld} withheld" if withheld else None)
+    outcome = ": ".join(filter(None, [entry["event"], detail]))
+    return [
+        entry["time"][:19].replace("T", " "),
+        entry.get("analyst"),
+        " ".join(filter(None, asked)),
+        outcome,
+    ]

@@ -1,0 +1,33 @@
+"""How the few loops that numpy cannot make fast are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _type(code: str) -> Any:
+    scalar = numba.from_dtype(np.dtype(code.lstrip("!").partition("[")[0]))
+    if "[" not in code:
+        return scalar
+    return types.Array(scalar, code.count(":"), "C", readonly=not code.startswith("!"))
+
+
+def kernel(arguments: str) -> Callable[[Function], Function]:
+    """Compile once, for arguments such as "f8[:] !i8[::] i8": a colon a dimension, and ! if written to.
+
+    Stated types keep read-only pages and plain arrays from being compiled for twice.
+    """
+    signature = tuple(map(_type, arguments.split()))
+    return cast(
+        Callable[[Function], Function], numba.njit(signature, cache=True, nogil=True, error_model="numpy")
+    )
+
+
+def inline(function: Function) -> Function:
+    """A helper of kernels in the same file; the cache would miss a change made in another."""
+    return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))

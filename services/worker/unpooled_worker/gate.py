@@ -1,0 +1,205 @@
+"""The one way from a request to bytes that leave this party: admit, agree, screen, compute, record."""
+
+import hashlib
+import logging
+import math
+import pkgutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from unpooled import errors
+from unpooled.collectives import BlockingGroup
+from unpooled.errors import AccessError, DataError, PolicyError, StorageError, UnpooledError, UsageError
+from unpooled.identity import Credentials
+from unpooled.pool import MaskedPool
+from unpooled.replies import Reply
+from unpooled.requests import Question, Request
+from unpooled.runtime import log
+from unpooled.wire.messages import Model, Order, Signed
+
+from .agreement import Agreement
+from .audit import AuditLog
+from .job import Analysis, Data, Job
+from .layout import listed
+from .pages.cache import CachedSource
+from .pages.shard import Shard, Watch
+from .policy import Policy
+
+# Named, not imported, so that a worker compiles only the kernels that it is asked to use.
+ANALYSES = {
+    "schema": "stats.tables:SCHEMA",
+    "aggregate": "stats.aggregates:AGGREGATE",
+    "per_row": "stats.per_row:PER_ROW",
+    "quantile": "stats.tables:QUANTILE",
+    "describe": "stats.tables:DESCRIBE",
+    "univar": "stats.tables:UNIVAR",
+}
+_FRESH_SECONDS = 86400
+_MOST_NONCES = 1 << 16
+_MOST_RECORDED_BYTES = 1 << 16
+
+
+def analysis(kind: str) -> Analysis[Any, Any]:
+    found = pkgutil.resolve_name(f"unpooled_worker.{ANALYSES[kind]}")
+    assert isinstance(found, Analysis)
+    return found
+
+
+class Note(Model):
+    """Travels with a party's key, in the clear."""
+
+    agreements: tuple[str | None, ...] = ()
+    fault: tuple[str, str] | None = None
+
+
+class Gate:
+    def __init__(
+        self,
+        party: str,
+        policy: Policy,
+        audit: AuditLog,
+        sources: Mapping[str, CachedSource],
+        credentials: Callable[[], Credentials | None],
+    ) -> None:
+        self.party = party
+        self._policy, self._audit, self._sources, self._credentials = policy, audit, sources, credentials
+        self._agreements: dict[str, Agreement] = {}
+        self._roster: list[str] | None = None
+        self._nonces: dict[str, float] = {}
+        self._forgotten = 0.0  # the time of the latest question whose nonce is no longer kept
+        self._lock = threading.Lock()
+
+    def answer(self, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
+        """Blocks. An error that it raises is fit to leave the party."""
+        entry: dict[str, Any] = {"id": order.id, "party": self.party, "analyst": None}
+        try:
+            reply = self._compute(order.request, group, watch, entry)
+            packed = reply.pack()
+            watch("answering", None)
+            with _blaming(self.party):
+                self._audit.write("released", **entry, released=_record(reply, packed))
+        except Exception as error:
+            told = error if isinstance(error, UnpooledError) else self._unexpected(error, order)
+            event = "refused" if isinstance(told, PolicyError | AccessError) else "failed"
+            with suppress(StorageError):
+                self._audit.write(event, **entry, reason=str(told))
+            raise told from None
+        return packed if group.rank == 0 or not reply.joint else memoryview(b"")
+
+    def _unexpected(self, error: Exception, order: Order) -> UnpooledError:
+        """Its message could quote a value, so only its class and place are told, even to our own log."""
+        frame = error.__traceback__
+        while frame and frame.tb_next:
+            frame = frame.tb_next
+        place = frame and f"{frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}"
+        log("internal error", logging.ERROR, id=order.id, error=type(error).__name__, place=place)
+        if isinstance(error, MemoryError):
+            return errors.LimitError(f"{self.party} ran out of memory")
+        return errors.PeerError(f"{self.party} failed with {type(error).__name__}; its log says where")
+
+    def _compute(
+        self, signed: Signed, group: BlockingGroup, watch: Watch, entry: dict[str, Any]
+    ) -> Reply[Model]:
+        credentials = self._credentials()
+        shards: dict[str, Shard] = {}
+        known: dict[str, Agreement] = {}
+        try:
+            request = self._admit(signed, credentials, entry)
+            shards = {name: self._shard(name, watch) for name in request.datasets}
+            entry["data"] = {name: shard.version for name, shard in shards.items()}
+            known = {n: a for n, a in self._agreements.copy().items() if a.version == entry["data"].get(n)}
+            note = Note(agreements=tuple(known[name].id if name in known else None for name in shards))
+        except UnpooledError as error:  # the others hear of it, so that one error names every party at fault
+            note = Note(fault=(type(error).__name__, str(error)[:1000]))
+
+        pool = MaskedPool(group, signed.text, credentials, self.party, note.model_dump_json())
+        parties = [offer.party or f"rank {offer.rank}" for offer in pool.offers]
+        notes = [Note.model_validate_json(offer.note) for offer in pool.offers]
+        _raise_faults(parties, notes)
+        self._check_roster(parties)
+        for number, (name, shard) in enumerate(shards.items()):
+            if name not in known or any(other.agreements[number] != known[name].id for other in notes):
+                known[name] = self._agreements[name] = Agreement.reach(pool, parties, shard, self._policy)
+
+        job = Job(pool, {name: Data(known[name], shard, watch) for name, shard in shards.items()})
+        steps = analysis(request.kind)
+        with _blaming(self.party):
+            return steps.compute(request, job, steps.screen(request, job))
+
+    def _admit(self, signed: Signed, credentials: Credentials | None, entry: dict[str, Any]) -> Request:
+        if credentials:
+            author = credentials.trust.author(signed, "the request")
+            entry["analyst"] = author.name
+            if author.role != "analyst":
+                raise AccessError(f"the request is signed by {author}, not by an analyst")
+        try:
+            question = Question.model_validate_json(signed.text)
+        except ValidationError as error:
+            raise UsageError(
+                f"the request is malformed, or of a later release: {errors.explain(error)}"
+            ) from None
+        entry["request"] = question.request.model_dump(mode="json", exclude_none=True)
+        if credentials:
+            self._check_fresh(question)
+        self._policy.admit(question.request, entry["analyst"])
+        return question.request
+
+    def _check_fresh(self, question: Question) -> None:
+        if abs(question.time - time.time()) > _FRESH_SECONDS:
+            raise AccessError("the request is over a day old, or a clock is wrong")
+        with self._lock:
+            if question.nonce in self._nonces or question.time <= self._forgotten:
+                raise AccessError("the request was asked before: it is a replay")
+            self._nonces[question.nonce] = min(question.time, time.time())
+            if len(self._nonces) > _MOST_NONCES:
+                self._forgotten = max(self._forgotten, self._nonces.pop(next(iter(self._nonces))))
+
+    def _shard(self, name: str, watch: Watch) -> Shard:
+        if name not in self._sources:
+            raise DataError(f"the dataset {name!r} is not served")
+        return self._sources[name].current(watch)
+
+    def _check_roster(self, parties: list[str]) -> None:
+        """Answers from two rosters would differ by the parties that changed."""
+        with self._lock:
+            self._roster = self._roster or parties
+        if self._policy.fixed_roster and sorted(parties) != sorted(self._roster):
+            raise PolicyError(
+                f"the policy of {self.party} fixes the parties as {listed(self._roster)} until its worker "
+                f"restarts (fixed_roster), and they are {listed(parties)}"
+            )
+
+
+@contextmanager
+def _blaming(party: str) -> Iterator[None]:
+    """Names the party in the errors of its own disk, which the other parties do not raise too."""
+    try:
+        yield
+    except StorageError as error:
+        raise StorageError(f"{party}: {error}") from None
+
+
+def _raise_faults(parties: list[str], notes: list[Note]) -> None:
+    faults: dict[tuple[str, str], list[str]] = {}
+    for party, note in zip(parties, notes, strict=True):
+        if note.fault:
+            faults.setdefault(note.fault, []).append(party)
+    if faults:
+        told = [f"{listed(names)}: {message}" for (_, message), names in faults.items()]
+        raise errors.by_name(next(iter(faults))[0], "; ".join(told[:3]))
+
+
+def _record(reply: Reply[Model], packed: memoryview) -> dict[str, Any]:
+    """A small answer in full, and any answer's digest."""
+    record: dict[str, Any] = {"bytes": len(packed), "sha256": hashlib.sha256(packed).hexdigest()}
+    if len(packed) <= _MOST_RECORDED_BYTES:
+        values = [
+            v if math.isfinite(v) else None if v != v else str(v) for v in reply.values.ravel().tolist()
+        ]
+        record |= {"head": reply.head.model_dump(mode="json", exclude_defaults=True), "values": values}
+    return record

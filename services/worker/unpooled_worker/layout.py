@@ -1,0 +1,234 @@
+"""How the parties' shards fit together as one table. No I/O."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.errors import DataError, UsageError
+from unpooled.wire.messages import Model
+
+from .policy import Rules
+from .sources import Source, Table
+from .sources.source import Split, name_key
+
+Type = Literal["scale", "nominal", "ordinal"]
+Range = tuple[int, int]
+ABSENT = -1  # the slot of a column that another party holds
+ALL_ZERO = 1 << 40  # the slot of a sparse column that has no entry at this party
+
+
+class Outline(Model):
+    """What a party tells the others, sealed, about its shard. In a split by rows it hides their number."""
+
+    split: Split
+    rules: Rules
+    names: list[str]
+    holds: list[Literal["numbers", "text", "nothing"]]
+    declared: list[Type | None]
+    lines: list[int | None]
+    numbered: list[bool]
+    open_ended: bool
+    rows: int | None
+    row_range: Range | None
+    column_range: Range | None
+
+    @classmethod
+    def of(cls, source: Source, table: Table, rules: Rules) -> Self:
+        return cls(
+            split=source.split,
+            rules=rules,
+            names=[column.name for column in table.columns],
+            holds=[column.holds for column in table.columns],
+            declared=[column.declared for column in table.columns],
+            lines=[column.line for column in table.columns],
+            numbered=[column.numbered for column in table.columns],
+            open_ended=table.open_ended,
+            rows=None if source.split == "rows" else table.rows,
+            row_range=source.row_range,
+            column_range=source.column_range,
+        )
+
+    def names_from(self, offset: int) -> list[str]:
+        """Columns without names are numbered on from the parties before."""
+        pairs = zip(self.names, self.numbered, strict=True)
+        return [f"c{int(name[1:]) + offset}" if numbered and offset else name for name, numbered in pairs]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The pooled table's columns."""
+
+    names: list[str]
+    types: list[Type]
+    text: NDArray[np.bool_]
+    places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
+    holders: NDArray[np.bool_]  # (parties, columns)
+
+    @cached_property
+    def _by_key(self) -> dict[str, int]:
+        return {name_key(name): place for place, name in enumerate(self.names)}
+
+    def find(self, names: Iterable[str] | None) -> NDArray[np.int64]:
+        """The places of these columns, or of all."""
+        if names is None:
+            return np.arange(len(self.names))
+        found: dict[int, None] = {}
+        for name in names:
+            if (place := self._by_key.get(name_key(name))) is None:
+                near = difflib.get_close_matches(name, self.names[:2000], 3) or self.names
+                raise UsageError(f"there is no column {name!r}; there are {listed(map(repr, near))}")
+            if place in found:
+                raise UsageError(f"the column {name!r} is named twice")
+            found[place] = None
+        return np.array(list(found), np.int64)
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _sides(values: Iterable[object], parties: Iterable[str]) -> str:
+    """Such as "rows at a, b; columns at c"."""
+    holding = defaultdict(list)
+    for value, party in zip(values, parties, strict=True):
+        holding[value].append(party)
+    return "; ".join(f"{value} at {listed(names)}" for value, names in holding.items())
+
+
+def fit(parties: Sequence[str], outlines: Sequence[Outline]) -> Columns:
+    splits = [outline.split for outline in outlines]
+    if len(set(splits)) > 1:
+        raise DataError(f"the parties disagree on the split: {_sides(splits, parties)}")
+    arrange = {"rows": _by_rows, "columns": _by_columns, "blocks": _in_blocks}[splits[0]]
+    names, own_names, ranges = arrange(parties, outlines)
+    by_key = {name_key(name): place for place, name in enumerate(names)}
+    places = [np.array([by_key[name_key(name)] for name in own], np.int64) for own in own_names]
+    holders = np.zeros((len(parties), len(names)), np.bool_)
+    for row, (start, stop) in zip(holders, ranges, strict=True):
+        row[start:stop] = True
+    return Columns(names, *_types(parties, outlines, names, places), places, holders)
+
+
+Arrangement = tuple[list[str], list[list[str]], list[Range]]  # the pooled names; each party's, and its range
+
+
+def _by_rows(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangement:
+    spellings: dict[str, str] = {}
+    for outline in outlines:
+        for name in outline.names:
+            spellings.setdefault(name_key(name), name)
+    numbered = {
+        n for o in outlines if o.open_ended for n, flag in zip(o.names, o.numbered, strict=True) if flag
+    }
+    names = list(spellings.values())
+    if numbered:
+        names.sort(key=lambda name: int(name[1:]) if name in numbered else -1)
+    for party, outline in zip(parties, outlines, strict=True):
+        if outline.names:  # an empty file has no header to disagree with
+            _check_has(party, outline.names, [n for n in names if not (outline.open_ended and n in numbered)])
+    return names, [outline.names for outline in outlines], [(0, len(names))] * len(outlines)
+
+
+def _check_has(party: str, own: list[str], wanted: list[str]) -> None:
+    keys = set(map(name_key, own))
+    if lacking := [name for name in wanted if name_key(name) not in keys]:
+        raise DataError(
+            f"{party} lacks the column {listed(map(repr, lacking))}, which another party has; "
+            f"its header line names {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
+        )
+
+
+def _by_columns(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangement:
+    lengths = [f"{outline.rows:,} rows" for outline in outlines]
+    if len(set(lengths)) > 1:
+        raise DataError(f"a split by columns needs the same rows at every party: {_sides(lengths, parties)}")
+    own_names, offset = [], 0
+    for outline in outlines:
+        own_names.append(outline.names_from(offset))
+        numbers = [int(n[1:]) for n, flag in zip(outline.names, outline.numbered, strict=True) if flag]
+        offset += max([len(outline.names), *numbers])
+    names = [name for own in own_names for name in own]
+    _check_distinct(names, [party for party, own in zip(parties, own_names, strict=True) for _ in own])
+    return names, own_names, list(pairwise(np.cumsum([0, *map(len, own_names)]).tolist()))
+
+
+def _check_distinct(names: list[str], holders: list[str]) -> None:
+    first: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if (earlier := first.setdefault(name_key(name), place)) != place:
+            raise DataError(
+                f"{holders[earlier]} and {holders[place]} both have a column {name!r}; "
+                "rename it or leave it out in a TOML file, or is this a split by rows?"
+            )
+
+
+def _in_blocks(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangement:
+    rows = [outline.row_range or (0, 0) for outline in outlines]
+    ranges = [outline.column_range or (0, 0) for outline in outlines]
+    for party, outline, *stated in zip(parties, outlines, rows, ranges, strict=True):
+        for what, (start, stop), size in zip(
+            ("rows", "columns"), stated, (outline.rows, len(outline.names)), strict=True
+        ):
+            if stop - start != size:
+                raise DataError(f"{party} states {what} = [{start}, {stop}] but has {size:,} {what}")
+    _check_tiling(parties, rows, ranges)
+    own_names = [outline.names_from(start) for outline, (start, _) in zip(outlines, ranges, strict=True)]
+    width = max(stop for _, stop in ranges)
+    names, namers = [""] * width, [""] * width
+    for party, own, (start, stop) in reversed(list(zip(parties, own_names, ranges, strict=True))):
+        names[start:stop], namers[start:stop] = own, [party] * len(own)
+    for party, own, (start, stop) in zip(parties, own_names, ranges, strict=True):
+        _check_has(party, own, names[start:stop])
+    _check_distinct(names, namers)
+    return names, own_names, ranges
+
+
+def _check_tiling(parties: Sequence[str], rows: list[Range], columns: list[Range]) -> None:
+    height = max(stop for _, stop in rows)
+    for left, right in pairwise(sorted({0, *(edge for span in columns for edge in span)})):
+        blocks = sorted(
+            (*row_span, party)
+            for party, row_span, (start, stop) in zip(parties, rows, columns, strict=True)
+            if start <= left < stop and row_span[0] < row_span[1]
+        )
+        edges = [(0, 0, ""), *blocks, (height, height, "")]
+        for (_, end, above), (start, stop, below) in pairwise(edges):
+            where = f"rows [{min(end, start)}, {min(max(end, start), stop)}] of columns [{left}, {right}]"
+            if start < end:
+                raise DataError(f"the blocks of {above} and {below} overlap in {where}")
+            if start > end:
+                near = listed(filter(None, (above, below))) or listed(parties)
+                raise DataError(f"there is a gap: no party holds {where}, beside the blocks of {near}")
+
+
+def _types(
+    parties: Sequence[str], outlines: Sequence[Outline], names: list[str], places: list[NDArray[np.int64]]
+) -> tuple[list[Type], NDArray[np.bool_]]:
+    holds: dict[int, tuple[str, str, int | None]] = {}
+    declared: dict[int, tuple[Type, str]] = {}
+    for party, outline, own in zip(parties, outlines, places, strict=True):
+        facts = zip(own.tolist(), outline.holds, outline.declared, outline.lines, strict=True)
+        for place, kind, stated, line in facts:
+            if kind != "nothing" and holds.setdefault(place, (kind, party, line))[0] != kind:
+                both = (holds[place], (kind, party, line))
+                sides = [f"{k} at {p}" + (f" (line {at})" if at else "") for k, p, at in both]
+                raise DataError(f"the column {names[place]!r} holds {' but '.join(sides)}")
+            if stated and declared.setdefault(place, (stated, party))[0] != stated:
+                sides = [" at ".join(side) for side in (declared[place], (stated, party))]
+                raise DataError(f"the column {names[place]!r} is declared {' but '.join(sides)}")
+    text = np.zeros(len(names), np.bool_)
+    text[[place for place, (kind, _, _) in holds.items() if kind == "text"]] = True
+    types: list[Type] = ["nominal" if flag else "scale" for flag in text]
+    for place, (stated, party) in declared.items():
+        if text[place] and stated == "scale":
+            raise DataError(f"the column {names[place]!r} is scale at {party} but text at {holds[place][1]}")
+        types[place] = stated
+    return types, text

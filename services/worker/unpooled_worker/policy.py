@@ -1,0 +1,122 @@
+"""What a party lets out. Every rule says how the parties' values merge into the strictest."""
+
+import math
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, StrictBool, StrictInt, ValidationError, field_validator
+
+from unpooled.errors import PolicyError, SettingsError, explain
+from unpooled.requests import AnyRequest, Request
+from unpooled.wire.messages import Model
+
+from .sources.model import MOST_LABELS
+from .sources.source import name_key
+
+KINDS = tuple(request.model_fields["kind"].default for request in get_args(AnyRequest))
+
+
+@dataclass(frozen=True)
+class Strictest:
+    of: Callable[[list[Any]], Any]
+
+
+Minimum = Annotated[StrictInt, Field(ge=0, le=10**9), Strictest(max)]
+Permission = Annotated[StrictBool, Strictest(all)]
+
+
+class Rules(Model):
+    """The part of a policy that all parties apply. The defaults are `strict`."""
+
+    min_rows: Minimum = 11
+    min_parties: Minimum = 3
+    min_count: Minimum = 11
+    tail_rows: Minimum = 11
+    max_levels: Annotated[StrictInt, Field(ge=0, le=MOST_LABELS), Strictest(min)] = 40
+    dominance: Annotated[float, Field(ge=0.1, le=1), Strictest(min)] = 0.85
+    quantile_step: Annotated[
+        StrictInt, Field(ge=0), Strictest(lambda steps: math.lcm(*filter(None, steps)) * any(steps))
+    ] = 5
+    per_row: Permission = False
+
+    @classmethod
+    def strictest(cls, parties: Sequence["Rules"]) -> Self:
+        merged = {}
+        for name, rule in cls.model_fields.items():
+            (merge,) = (mark for mark in rule.metadata if isinstance(mark, Strictest))
+            merged[name] = merge.of([getattr(party, name) for party in parties])
+        return cls(**merged)
+
+
+_OPEN = {
+    "min_rows": 0,
+    "min_parties": 1,
+    "min_count": 0,
+    "tail_rows": 0,
+    "max_levels": MOST_LABELS,
+    "dominance": 1.0,
+    "quantile_step": 0,
+    "per_row": True,
+    "fixed_roster": False,
+}
+
+
+class Policy(Rules):
+    """With what only this party checks. A list that is left out allows all."""
+
+    version: Literal[1] = 1
+    base: Literal["strict", "open"] = "strict"
+    fixed_roster: StrictBool = True
+    analysts: tuple[str, ...] | None = None
+    datasets: tuple[str, ...] | None = None
+    requests: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    closed_columns: tuple[str, ...] = ()
+
+    @field_validator("requests")
+    @classmethod
+    def _known_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := set(kinds) - set(KINDS):
+            raise ValueError(f"{min(unknown)!r} is not one of {', '.join(KINDS)}")
+        return kinds
+
+    @classmethod
+    def load(cls, setting: str) -> Self:
+        """`strict`, `open`, or the path of a TOML file."""
+        try:
+            named = setting.lower() in ("strict", "open")
+            stated = (
+                {"base": setting.lower()} if named else tomllib.loads(Path(setting).read_text("utf-8-sig"))
+            )
+            return cls.model_validate((_OPEN if stated.get("base") == "open" else {}) | stated)
+        except ValidationError as error:
+            fault = explain(error).replace("Extra inputs are not permitted", "there is no such rule")
+        except OSError as error:
+            fault = f"expected strict, open or a TOML file ({error.strerror})"
+        except ValueError as error:
+            fault = f"not valid TOML in UTF-8 ({error})"
+        raise SettingsError(f"FEDERATED_POLICY: {setting}: {fault}")
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(**{name: getattr(self, name) for name in Rules.model_fields})
+
+    def closed(self, names: Sequence[str]) -> list[str]:
+        allowed = None if self.columns is None else set(map(name_key, self.columns))
+        barred = set(map(name_key, self.closed_columns))
+        return [
+            n for n in names if name_key(n) in barred or (allowed is not None and name_key(n) not in allowed)
+        ]
+
+    def admit(self, request: Request, analyst: str | None) -> None:
+        if self.analysts is not None and analyst not in self.analysts:
+            who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
+            raise PolicyError(f"its policy does not serve {who} (analysts)")
+        if self.requests is not None and request.kind not in self.requests:
+            raise PolicyError(f"its policy does not allow {request.kind} requests (requests)")
+        for dataset in request.datasets:
+            if self.datasets is not None and dataset not in self.datasets:
+                raise PolicyError(f"its policy does not open the dataset {dataset!r} (datasets)")

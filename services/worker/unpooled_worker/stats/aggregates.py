@@ -1,0 +1,57 @@
+"""One statistic for each column, or over all the columns that hold numbers."""
+
+import numpy as np
+
+from unpooled.errors import PolicyError
+from unpooled.replies import Figures, Reply
+from unpooled.requests import Aggregate
+from unpooled_worker.job import Analysis, Job
+from unpooled_worker.pages.powers import POWERS, power_span
+
+from .moments import POWER_OF, Moments
+from .screened import Figure, Screened
+from .tables import Sheet
+
+
+def _moment(request: Aggregate) -> str:
+    return "variance" if request.statistic == "var" else request.statistic
+
+
+def figure_of(request: Aggregate, screened: Screened) -> Figure:
+    if request.statistic == "count":
+        return screened.counts()[0]
+    if request.statistic in ("min", "max"):
+        return screened.extreme(largest=request.statistic == "max")
+    return screened.moment(_moment(request))
+
+
+def _screen(request: Aggregate, job: Job) -> tuple[Sheet, Figure]:
+    sheet = Sheet.of(request, job, POWER_OF.get(_moment(request), 0))
+    figure = figure_of(request, sheet.screened)
+    if request.whole:  # or the whole, less the other columns, would give a withheld one back
+        columns = job.data.agreed.columns
+        for at in np.flatnonzero(figure.withheld & ~columns.text[sheet.columns]):
+            raise PolicyError(
+                f"the {request.statistic} over all columns is withheld with that of "
+                f"{columns.names[sheet.columns[at]]!r}: {figure.reasons[at]}; name the columns to use"
+            )
+    return sheet, figure
+
+
+def _compute(request: Aggregate, job: Job, cleared: tuple[Sheet, Figure]) -> Reply[Figures]:
+    sheet, figure = cleared
+    if not request.whole or request.statistic in ("min", "max"):  # the SDK takes the extreme of the columns'
+        return sheet.reply([(request.statistic, figure)])
+    agreed, columns = job.data.agreed, sheet.screened.profile.moments
+    whole = Moments(
+        columns.count * ~agreed.columns.text[sheet.columns], columns.infinite, columns.sums
+    ).whole()
+    if agreed.split == "columns":
+        spans = [power_span(agreed.span, power) for power in POWERS[: len(whole.sums)]]
+        counts, sums = job.pool.sum_exact(np.array([whole.count, *whole.infinite]), whole.sums, spans)
+        whole = Moments(counts[0], counts[1:], sums)
+    head = Figures(rows=agreed.rows, columns=[""], places=[0])
+    return Reply(head, getattr(whole, _moment(request)).astype(float), joint=True)
+
+
+AGGREGATE = Analysis(_screen, _compute)

@@ -1,0 +1,144 @@
+"""The analyses that give some statistics for each column: quantile, describe and univar."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from unpooled.errors import UsageError
+from unpooled.replies import FIGURES, UNIVAR_ROWS, Categories, Figures, Layout, Reply, Withheld
+from unpooled.requests import Describe, Quantile, Request, Schema, Univar
+from unpooled_worker.job import Analysis, Job
+
+from .bags import Bags
+from .moments import POWER_OF, standard_errors
+from .screened import TEXT, Figure, Flags, Screened, first
+from .sorted_scan import Integers
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The asked columns that this party answers for: in a split by columns its own, and otherwise all."""
+
+    job: Job
+    columns: Integers
+    places: Integers  # among the asked
+    screened: Screened
+
+    @classmethod
+    def of(cls, request: Request, job: Job, highest: int, nominal: Flags | None = None) -> Self:
+        agreed = job.data.agreed
+        asked = agreed.columns.find(request.columns)
+        own = agreed.columns.holders[job.pool.group.rank, asked] | (agreed.split != "columns")
+        bags = Bags.of(job.data, asked[own])
+        screened = Screened(
+            bags, job.column_pool, job.rules, highest, None if nominal is None else nominal[own]
+        )
+        return cls(job, asked[own], np.flatnonzero(own), screened)
+
+    def reply(
+        self,
+        figures: list[tuple[str, Figure]],
+        categories: dict[int, tuple[Categories, dict[str, str]]] | None = None,
+    ) -> Reply[Figures]:
+        agreed, categories = self.job.data.agreed, categories or {}
+        names = [agreed.columns.names[column] for column in self.columns.tolist()]
+        withheld: Withheld = {names[at]: reasons for at, (_, reasons) in categories.items() if reasons}
+        for statistic, figure in figures:
+            for at in np.flatnonzero(figure.withheld).tolist():
+                withheld.setdefault(names[at], {})[statistic] = figure.reasons[at]
+        head = Figures(
+            rows=agreed.rows,
+            columns=names,
+            places=self.places.tolist(),
+            withheld=withheld,
+            nominal={names[at]: found for at, (found, _) in categories.items()},
+            ordinal=[names[at] for at in categories if agreed.columns.types[self.columns[at]] == "ordinal"],
+        )
+        return Reply(
+            head, np.array([figure.values for _, figure in figures]), joint=agreed.split != "columns"
+        )
+
+
+def _only(figure: Figure, applies: Flags, otherwise: float) -> Figure:
+    return Figure(np.where(applies, figure.values, otherwise), np.where(applies, figure.reasons, ""))
+
+
+def scale_figures(screened: Screened, scale: Flags, with_maximum: Flags) -> dict[str, Figure]:
+    """Order statistics are searched only where they apply."""
+    order = screened.order([0, 0.25, 0.5, 0.75, 1], np.array([*[scale] * 4, with_maximum]), middle_mean=scale)
+    assert order.middle_mean
+    figures = dict(zip(("min", "q1", "median", "q3", "max"), order.quantiles, strict=True))
+    figures |= {name: screened.moment(name) for name in FIGURES if name in POWER_OF}
+    count, missing = screened.counts()
+    errors = [Figure(values, count.reasons) for values in standard_errors(screened.profile.count)]
+    low, high = figures["min"], figures["max"]
+    with np.errstate(all="ignore"):
+        spread = Figure(high.values - low.values, first(low.reasons, high.reasons))
+    more = {"count": count, "missing": missing, "skewness_se": errors[0], "kurtosis_se": errors[1]}
+    return figures | more | {"range": spread, "iq_mean": order.middle_mean}
+
+
+def _screen_describe(request: Describe, job: Job) -> tuple[Sheet, Flags]:
+    columns = job.data.agreed.columns
+    nominal = np.array([kind != "scale" for kind in columns.types], np.bool_)
+    nominal[columns.find(request.nominal)] = True
+    sheet = Sheet.of(request, job, 4, nominal[columns.find(request.columns)])
+    return sheet, ~nominal[sheet.columns]
+
+
+def _describe(_: Describe, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figures]:
+    sheet, scale = cleared
+    figures = scale_figures(sheet.screened, scale, scale)
+    rows = [
+        (name, figures[name] if name in FIGURES[:2] else _only(figures[name], scale, np.nan))
+        for name in FIGURES
+    ]
+    return sheet.reply(rows, sheet.screened.categories())
+
+
+def _screen_univar(request: Univar, job: Job) -> tuple[Sheet, Flags]:
+    columns = job.data.agreed.columns
+    asked, scale = columns.find(request.columns), np.array(request.types) == 1
+    if len(scale) != len(asked):
+        raise UsageError(f"there are {len(scale)} type codes for {len(asked)} columns")
+    for column in asked[scale & columns.text[asked]]:
+        raise UsageError(f"the column {columns.names[column]!r} holds text, so its type code must be 2 or 3")
+    sheet = Sheet.of(request, job, 4, ~scale)
+    return sheet, scale[sheet.places]
+
+
+def _univar(_: Univar, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figures]:
+    sheet, scale = cleared
+    figures = scale_figures(sheet.screened, scale, np.ones_like(scale))
+    figures["largest_category"] = figures["max"]
+    categories = sheet.screened.categories()
+    for name in ("mode", "modes"):
+        values, reasons = np.full(len(scale), np.nan), np.full(len(scale), "", object)
+        for at, (found, lacking) in categories.items():
+            value = getattr(found, name)
+            reasons[at] = TEXT if isinstance(value, str) else lacking.get(name, "")
+            values[at] = np.nan if reasons[at] or value is None else value
+        figures[name] = Figure(values, reasons)
+    return sheet.reply(
+        [(name, _only(figures[name], scale == (row < 14), 0)) for row, name in enumerate(UNIVAR_ROWS)]
+    )
+
+
+def _quantile(request: Quantile, _: Job, sheet: Sheet) -> Reply[Figures]:
+    return sheet.reply([*zip(map(repr, request.q), sheet.screened.order(request.q).quantiles, strict=True)])
+
+
+def _schema(_: Schema, job: Job, asked: Integers) -> Reply[Layout]:
+    agreed = job.data.agreed
+    columns = {agreed.columns.names[column]: agreed.columns.types[column] for column in asked}
+    return Reply(Layout(split=agreed.split, rows=agreed.rows, columns=columns), joint=True)
+
+
+# Names, types and the number of rows need no rule beyond those of the agreement.
+SCHEMA = Analysis[Schema, Integers](
+    lambda request, job: job.data.agreed.columns.find(request.columns), _schema
+)
+QUANTILE = Analysis[Quantile, Sheet](lambda request, job: Sheet.of(request, job, 0), _quantile)
+DESCRIBE = Analysis(_screen_describe, _describe)
+UNIVAR = Analysis(_screen_univar, _univar)

@@ -1,0 +1,157 @@
+"""What every analysis command shares: whom it asks, how it shows progress, and how it prints."""
+
+import json
+import shutil
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+from unpooled.cli.flags import flag, settings_flags, with_flags
+from unpooled.cli.terminal import printable
+from unpooled.errors import UsageError
+from unpooled.grid import Grid, plain
+from unpooled.local_federation import LOCAL_SETTINGS, local
+from unpooled.runtime import run
+from unpooled.settings import ClientSettings
+
+if TYPE_CHECKING:
+    from unpooled.dataset import Dataset
+    from unpooled.federation import Cost, OnProgress
+    from unpooled.wire.messages import Progress
+
+T = TypeVar("T")
+Format = Literal["table", "json", "csv", "markdown"]
+_FILES = "With files, which start a federation on this machine"
+_FOR_FILES = {
+    "split": (
+        Literal["rows", "columns", "blocks"],
+        "How the table is split among the files; by rows unless set.",
+    ),
+    "policy": (str, "open unless set, strict, or a TOML file."),
+    "tls": (bool, "Use certificates, so that no other user of this machine can ask."),
+    "cache_dir": (str, "The folder for pages."),
+    "memory_limit": (str, "Each worker's memory for pages, such as 512MB."),
+    "threads": (str, "Each worker's threads."),
+    "dask_scheduler": (str, "A Dask scheduler for the workers."),
+}
+
+analysis_flags = with_flags(
+    flag(
+        "dataset",
+        str,
+        "Ask the running federation about this dataset, instead of naming files.",
+        "Parameters",
+    ),
+    flag(
+        "stats", bool, "Show each operation's count, time, rounds and bytes on standard error.", "Parameters"
+    ),
+    *(flag(name, kind, help, _FILES) for name, (kind, help) in _FOR_FILES.items()),
+    *settings_flags(ClientSettings),
+)
+
+
+class Result(Protocol):
+    def grids(self) -> list[Grid]: ...
+    def as_grid(self) -> Grid: ...
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def names(text: str | None) -> list[str] | None:
+    """Names between commas. One that holds a comma is in double quotes, as in CSV."""
+    import csv
+
+    return (
+        None if text is None else [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+    )
+
+
+def ask(
+    files: Sequence[Path],
+    options: Mapping[str, Any],
+    question: "Callable[[Dataset], Awaitable[T]]",
+    more_files: Mapping[str, Sequence[Path]] | None = None,
+) -> T:
+    """Of the running federation's `--dataset`, or of the files. `more_files` are served beside those."""
+    given = {name: value for name, value in options.items() if value is not None}
+    name, stats = given.pop("dataset", None), given.pop("stats", False)
+    if bool(files) == bool(name):
+        raise UsageError("name either the files, one for each party, or the running federation's --dataset")
+    if (
+        misplaced := given.keys() - {*_FOR_FILES, *LOCAL_SETTINGS}
+        if files
+        else given.keys() & _FOR_FILES.keys()
+    ):
+        where = (
+            "goes with --dataset" if files else "goes with files; in a running federation each party sets it"
+        )
+        raise UsageError(f"--{min(misplaced).replace('_', '-')} {where}")
+
+    async def main(progress: "OnProgress | None") -> T:
+        if files:
+            opened = local({"data": files, **(more_files or {})}, progress=progress, **given)
+        else:
+            from unpooled.federation import connect
+
+            opened = connect(progress=progress, **given)
+        async with opened as federation:
+            result = await question(await federation.dataset(name or "data"))
+            if stats:
+                print(_costs(federation.stats).text(), end="\n\n", file=sys.stderr)
+            return result
+
+    with progress_bar() as progress:
+        return run(main(progress))
+
+
+@contextmanager
+def progress_bar() -> "Iterator[OnProgress | None]":
+    """On a terminal, and only once there is progress to show."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Bar
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=None)
+
+    def show(progress: "Progress") -> None:
+        bar.start()
+        bar.tasks[0].total = None if progress.fraction is None else 1.001  # a finished task's clock stops
+        bar.update(task, description=printable(progress.text), completed=progress.fraction or 0)
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _costs(stats: "dict[str, Cost]") -> Grid:
+    rows: list[list[Any]] = []
+    for title, cost in stats.items():
+        rows.append([title, cost.count, cost.seconds, cost.rounds, cost.bytes])
+        rows += [[f"  at {party}", "", "", "", size] for party, size in cost.bytes_by_party.items()]
+    return Grid(["federated operation", "count", "seconds", "rounds", "bytes"], rows, digits=3)
+
+
+def show(result: Result, format: Format) -> None:
+    if format == "json":
+        print(json.dumps(plain(result.to_dict()), indent=2 if sys.stdout.isatty() else None))
+    elif format == "csv":
+        sys.stdout.buffer.write(result.as_grid().csv().encode() + b"\n")
+    else:
+        width = shutil.get_terminal_size().columns
+        print(
+            *(grid.markdown() if format == "markdown" else grid.text(width) for grid in result.grids()),
+            sep="\n\n",
+        )

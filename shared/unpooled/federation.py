@@ -1,0 +1,162 @@
+"""An analyst's connection to a federation."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from unpooled.census import census
+from unpooled.dataset import Dataset
+from unpooled.errors import DataError, LimitError, LinkError, UsageError
+from unpooled.replies import Answered, Head, unpack
+from unpooled.requests import Question, Request
+from unpooled.settings import BUSY_SECONDS, ClientSettings
+from unpooled.wire.dial import Line, dial
+from unpooled.wire.link import FRAME_LIMIT, Link, checked
+from unpooled.wire.messages import Answer, Ask, Progress, Signed, Status
+
+if TYPE_CHECKING:
+    from unpooled.identity import Credentials
+
+T = TypeVar("T")
+OnProgress = Callable[[Progress], object]
+_ATTEMPTS = 3
+_MOST_AT_ONCE = 64  # more wait here, in turn, instead of being refused by the tracker
+
+
+@dataclass
+class Cost:
+    """What all the requests of one kind took."""
+
+    count: int = 0
+    seconds: float = 0.0
+    rounds: int = 0
+    bytes_by_party: Counter[str] = field(default_factory=Counter)  # to and from each worker
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_by_party.total()
+
+
+class Federation:
+    """Safe to use from several tasks at once. It dials again if the tracker restarts."""
+
+    def __init__(self, settings: ClientSettings, progress: OnProgress | None) -> None:
+        self.stats: dict[str, Cost] = {}
+        self._settings, self._progress = settings, progress or (lambda _: None)
+        self._credentials: Credentials | None = None
+        self._line: Line | None = None
+        self._dialling, self._turns = asyncio.Lock(), asyncio.Semaphore(_MOST_AT_ONCE)
+        self._closed = False
+
+    async def status(self, wait: bool = False) -> Status:
+        """The parties as they are or, with `wait`, once all are connected."""
+        timeout = self._settings.timeout
+        return await self._persist(
+            lambda line: census(line, wait=wait, timeout=timeout, progress=self._progress)
+        )
+
+    async def dataset(self, name: str) -> Dataset:
+        """Waits for every party, and checks that each serves this name."""
+        parties = (await self.status(wait=True)).parties
+        if lacking := [str(party.name) for party in parties if name not in party.datasets]:
+            common = set.intersection(*(set(party.datasets) for party in parties))
+            served = ", ".join(map(repr, sorted(common))) or "no dataset in common"
+            raise DataError(
+                f"the dataset {name!r} is not served by {', '.join(lacking)}; the parties serve {served}"
+            )
+        return Dataset(self, name)
+
+    async def ask(
+        self, request: Request, head: type[Head], progress: OnProgress | None = None
+    ) -> Answered[Head]:
+        start = time.perf_counter()
+        answer, parts = await self._persist(lambda line: self._ask(line, request, progress or self._progress))
+        cost = self.stats.setdefault(request.title, Cost())
+        cost.count += 1
+        cost.seconds += time.perf_counter() - start
+        cost.rounds += answer.rounds
+        cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
+        return Answered(answer.parties, [unpack(part, head) for part in parts if part])
+
+    async def _ask(
+        self, line: Line, request: Request, progress: OnProgress
+    ) -> tuple[Answer, list[memoryview]]:
+        text = Question(request=request, nonce=secrets.token_hex(16), time=time.time()).model_dump_json()
+        if len(text) > FRAME_LIMIT // 2:
+            raise LimitError(
+                f"a request of {len(text):,} characters is past the limit of {FRAME_LIMIT // 2:,}"
+            )
+        signed = self._credentials.sign(text) if self._credentials else Signed(text=text)
+        patience = (
+            self._settings.timeout or BUSY_SECONDS
+        ) + 10  # the tracker's own timeout names the culprit
+        link = await line.call("Ask")
+        try:
+            await link.send(Ask(request=signed, timeout=self._settings.timeout))
+            while isinstance(head := (await link.receive(patience))[0], Progress):
+                progress(head)
+            answer = checked(head, Answer)
+            return answer, [await _receive_part(link, size, patience) for size in answer.sizes]
+        finally:
+            link.pipe.close()
+
+    async def _persist(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
+        """A request changes nothing, so one whose link broke can be asked again."""
+        async with self._turns:
+            for _ in range(_ATTEMPTS - 1):
+                line = await self._connected()
+                try:
+                    return await attempt(line)
+                except LinkError:
+                    continue
+            return await attempt(await self._connected())
+
+    async def _connected(self) -> Line:
+        async with self._dialling:
+            if self._closed:
+                raise UsageError("this federation is closed: use it inside its `async with` block")
+            if self._line is None or self._line.connection.lost.done():
+                if self._settings.uses_tls:
+                    from unpooled.identity import Credentials  # cryptography is slow to import
+
+                    self._credentials = Credentials.of(self._settings)
+                self._line = await dial(self._settings)
+            return self._line
+
+    def _close(self) -> None:
+        self._closed = True
+        if self._line:
+            self._line.close()
+
+
+async def _receive_part(link: Link, size: int, patience: float) -> memoryview:
+    part, filled = np.empty(size, np.uint8).data, 0
+    while filled < size:
+        chunk = (await link.receive(patience))[1]
+        part[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return part
+
+
+@asynccontextmanager
+async def connected(settings: ClientSettings, progress: OnProgress | None) -> AsyncIterator[Federation]:
+    federation = Federation(settings, progress)
+    try:
+        await federation._connected()
+        yield federation
+    finally:
+        federation._close()
+
+
+@asynccontextmanager
+async def connect(*, progress: OnProgress | None = None, **settings: Any) -> AsyncIterator[Federation]:
+    """Reach a running federation. Keywords such as `server_address=` win over the FEDERATED_* variables."""
+    async with connected(ClientSettings.load(**settings), progress) as federation:
+        yield federation

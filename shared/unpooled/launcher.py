@@ -1,0 +1,106 @@
+"""The process behind `unpooled.local`. It reads a plan, starts the services, and outlives none of them.
+
+Where it can, it imports the services once and forks, which starts many workers as fast as one.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from unpooled.errors import UnpooledError
+
+_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+
+
+def _service(name: str) -> Any:
+    return entry_points(group="unpooled.services")[name].load()
+
+
+def _failure(error: UnpooledError) -> dict[str, Any]:
+    return {"error": [type(error).__name__, str(error)]}
+
+
+def _run(serve: Callable[..., None], arguments: tuple[Any, ...], reports: Connection) -> None:
+    def follow_launcher() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_launcher, daemon=True).start()
+    try:
+        serve(*arguments)
+    except UnpooledError as error:
+        reports.send(_failure(error))
+
+
+def _track(settings: dict[str, Any], reports: Connection) -> None:
+    _service("tracker")(settings, lambda address: reports.send({"server_address": str(address)}))
+
+
+def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> dict[str, Any]:
+    """Returns the analyst's settings."""
+    from unpooled.settings import ABSENT_SECONDS
+
+    heard, reports = _CONTEXT.Pipe(duplex=False)
+
+    def start(serve: Callable[..., None], *arguments: Any) -> None:
+        child = _CONTEXT.Process(target=_run, args=(serve, arguments, reports))
+        child.start()
+        children.append(child)
+
+    workers, members = plan["workers"], {}
+    if plan["tls"]:
+        from unpooled.certificates import trial
+
+        members = trial(folder / "certificates", [worker["party"] for worker in workers])
+    common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"}
+    start(_track, common | members.get("tracker", {}), reports)
+    prepare = _service("worker")
+    if heard not in wait([heard, children[0].sentinel], ABSENT_SECONDS):
+        return {}
+    listening: dict[str, Any] = heard.recv()
+    if "error" in listening:
+        return listening
+    common |= listening | {"proxy": "none"}
+    own = [{"audit_path": folder / f"{w['rank']}.jsonl", **members.get(w["party"], {})} for w in workers]
+    for serve in [prepare(common | worker | more) for worker, more in zip(workers, own, strict=True)]:
+        start(serve)
+    return listening | members.get("analyst", {})
+
+
+def main() -> None:
+    plan, children = json.loads(sys.stdin.readline()), list[BaseProcess]()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="unpooled-") as folder:
+        try:
+            try:
+                started = _launch(plan, Path(folder), children)
+            except UnpooledError as error:
+                started = _failure(error)
+            print(json.dumps(started), flush=True)
+            sys.stdin.read()
+        except (KeyboardInterrupt, BrokenPipeError):
+            pass
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            # Nothing needs a drain: the only analyst is gone, and a page is written whole or not at all.
+            for child in children:
+                child.kill()
+            for child in children:
+                child.join()
+    os._exit(0)  # tearing down numba's modules would keep the caller waiting
+
+
+if __name__ == "__main__":
+    main()

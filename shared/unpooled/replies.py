@@ -1,0 +1,77 @@
+"""A worker's part of an answer: a typed head, and doubles that need no parsing."""
+
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from unpooled.wire.messages import Model
+
+Label = str | int | float
+Withheld = dict[str, dict[str, str]]  # column, statistic, reason
+Head = TypeVar("Head", bound=Model, covariant=True)
+
+# A description's figures for a column of type scale; the first two also for a nominal one.
+FIGURES = (
+    *("count", "missing", "min", "max", "range", "mean", "variance", "std", "sem", "cv", "skewness"),
+    *("kurtosis", "skewness_se", "kurtosis_se", "q1", "median", "q3", "iq_mean"),
+)
+UNIVAR_ROWS = (*FIGURES[2:14], "median", "iq_mean", "largest_category", "mode", "modes")
+
+
+class Layout(Model):
+    """A dataset's shape."""
+
+    split: Literal["rows", "columns", "blocks"]
+    rows: int
+    columns: dict[str, Literal["scale", "nominal", "ordinal"]]
+
+
+class Categories(Model):
+    categories: int | None = None
+    mode: Label | None = None
+    modes: int | None = None
+    levels: list[tuple[Label, int | None]] | None = None
+
+
+class Figures(Model):
+    """Heads a matrix of statistics by columns. In a split by columns, each party sends its own columns."""
+
+    rows: int
+    columns: list[str]
+    places: list[int]  # among the columns that were asked for
+    withheld: Withheld = Field(default_factory=dict)
+    nominal: dict[str, Categories] = Field(default_factory=dict)
+    ordinal: list[str] = Field(default_factory=list)
+
+
+class Rows(Model):
+    """Heads a figure for each of a run of rows."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class Reply(Generic[Head]):
+    head: Head
+    values: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+    joint: bool = False  # every party has this same reply, so only rank 0 sends it
+
+    def pack(self) -> memoryview:
+        text = self.head.model_dump_json().encode()
+        text += b" " * (-len(text) % 8)
+        values = np.ascontiguousarray(self.values, "<f8").reshape(-1).view(np.uint8)
+        return memoryview(b"".join([len(text).to_bytes(8), text, values.data]))
+
+
+@dataclass(frozen=True)
+class Answered(Generic[Head]):
+    parties: list[str]
+    replies: list[Reply[Head]]  # one, or each party's in rank order
+
+
+def unpack(raw: memoryview, kind: type[Head]) -> Reply[Head]:
+    end = 8 + int.from_bytes(raw[:8])
+    return Reply(kind.model_validate_json(bytes(raw[8:end])), np.frombuffer(raw[end:], "<f8"))

@@ -1,0 +1,179 @@
+"""What the statistics of a dataset's columns come back as."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.grid import Cell, Grid, Shown, Withheld, number, pandas
+from unpooled.replies import FIGURES, Answered, Figures
+
+_IN_TABLE = ("count", "missing", "mean", "std", "min", "q1", "median", "q3", "max")
+_OF_LEVELS = ("categories", "mode", "modes", "levels")
+_MOST_LEVELS_SHOWN = 12
+
+
+def joined(answer: Answered[Figures], statistics: int) -> tuple[Figures, NDArray[np.float64]]:
+    """The parties' columns side by side, in the order that was asked for."""
+    heads = [reply.head for reply in answer.replies]
+    order = np.argsort([place for head in heads for place in head.places])
+    names = [name for head in heads for name in head.columns]
+    whole = Figures.model_construct(
+        rows=heads[0].rows,
+        columns=[names[at] for at in order.tolist()],
+        places=[],
+        withheld={name: reasons for head in heads for name, reasons in head.withheld.items()},
+        nominal={name: found for head in heads for name, found in head.nominal.items()},
+        ordinal=[name for head in heads for name in head.ordinal],
+    )
+    return whole, np.hstack([reply.values.reshape(statistics, -1) for reply in answer.replies])[:, order]
+
+
+class Values(np.ndarray[Any, np.dtype[Any]]):
+    """A numpy array that knows its columns. A withheld value is NaN, and `withheld` says why.
+
+    What is computed or sliced from it has no such labels.
+    """
+
+    columns: Sequence[str] = ()  # none for a figure per row
+    statistics: Sequence[str] = ()
+    withheld: dict[str, dict[str, str]]  # by column, then statistic
+
+    @classmethod
+    def of(cls, array: NDArray[Any], head: Figures | None = None, statistics: Sequence[str] = ()) -> Self:
+        values = array.view(cls)
+        values.statistics = statistics
+        if head:
+            values.columns, values.withheld = head.columns, head.withheld
+        return values
+
+    def __array_finalize__(self, _: object) -> None:
+        self.withheld = {}
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        reasons = f"\n(NaN where withheld, in {len(self.withheld)} of the columns: see .withheld)"
+        return repr(np.asarray(self)) + (reasons if self.withheld else "")
+
+    def _repr_html_(self) -> str | None:
+        return self.as_grid().html() if self.columns else None
+
+    def as_counts(self) -> "Values":
+        counts = self.astype(np.int64).view(Values)
+        counts.__dict__.update(self.__dict__)
+        return counts
+
+    def _by_column(self) -> list[list[float]]:
+        return [*np.atleast_2d(np.asarray(self)).T.tolist()]
+
+    def to_dict(self) -> dict[str, Any]:
+        if not self.columns:
+            return {"".join(self.statistics) or "values": [None if v != v else v for v in self.tolist()]}
+        columns = {
+            name: {
+                key: None if value != value else value
+                for key, value in zip(self.statistics, row, strict=True)
+            }
+            | {"withheld": self.withheld.get(name, {})}
+            for name, row in zip(self.columns, self._by_column(), strict=True)
+        }
+        return {"columns": columns}
+
+    def to_pandas(self) -> Any:
+        """A Series or, for a matrix, a DataFrame with a row for each statistic."""
+        values, columns, names = np.asarray(self), self.columns or None, self.statistics or None
+        if self.ndim == 1:
+            return pandas().Series(values, index=columns, name=names and names[0])
+        return pandas().DataFrame(values, index=names, columns=columns)
+
+    def grids(self) -> list[Grid]:
+        return [self.as_grid()]
+
+    def as_grid(self) -> Grid:
+        if not self.columns:
+            return Grid(["row", *self.statistics], [*enumerate(self.tolist(), 1)], digits=10)
+        figures = self.to_dict()["columns"]
+        rows = [[name, *_cells(found, self.statistics)] for name, found in figures.items()]
+        return Grid(["column", *self.statistics], rows, digits=10 if self.ndim == 1 else 6)
+
+
+def _cells(figures: dict[str, Any], keys: Sequence[str]) -> list[Cell]:
+    withheld = figures["withheld"]
+    return [
+        Withheld(withheld[key]) if figures.get(key) is None and key in withheld else figures.get(key)
+        for key in keys
+    ]
+
+
+class Description(Shown):
+    """Every column's summary. `description["age"]["mean"]` is a figure, or None if withheld or undefined."""
+
+    def __init__(self, answer: Answered[Figures]) -> None:
+        head, matrix = joined(answer, len(FIGURES))
+        self.rows, self.parties = head.rows, answer.parties
+        self.columns: dict[str, dict[str, Any]] = {}
+        ordinal = set(head.ordinal)
+        for name, values in zip(head.columns, matrix.T.tolist(), strict=True):
+            figures = {
+                key: None if value != value else value for key, value in zip(FIGURES, values, strict=True)
+            }
+            counts = {key: None if figures[key] is None else int(figures[key] or 0) for key in FIGURES[:2]}
+            column = {"type": "scale", **figures, **counts}
+            if found := head.nominal.get(name):
+                levels = (
+                    None if found.levels is None else {str(label): count for label, count in found.levels}
+                )
+                column = {
+                    "type": "ordinal" if name in ordinal else "nominal",
+                    **counts,
+                    **dict(found),
+                    "levels": levels,
+                }
+            self.columns[name] = column | {"withheld": head.withheld.get(name, {})}
+
+    def __getitem__(self, column: str) -> dict[str, Any]:
+        return self.columns[column]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "parties": self.parties, "columns": self.columns}
+
+    def to_pandas(self) -> Any:
+        """A row for each column."""
+        return pandas().DataFrame.from_dict(self.columns, orient="index")
+
+    def grids(self) -> list[Grid]:
+        scale = [[name, *_cells(c, _IN_TABLE)] for name, c in self.columns.items() if c["type"] == "scale"]
+        nominal = [
+            row for name, c in self.columns.items() if c["type"] != "scale" for row in _level_rows(name, c)
+        ]
+        title = f"{self.rows:,} rows from {', '.join(self.parties)}"
+        grids = [Grid(["column", *_IN_TABLE], scale, title)] if scale or not nominal else []
+        heads = ["column", "count", "missing", "categories", "level", "rows", "%"]
+        return [*grids, Grid(heads, nominal, "" if grids else title)] if nominal else grids
+
+    def as_grid(self) -> Grid:
+        keys = ("type", *FIGURES, *_OF_LEVELS)
+        rows = []
+        for name, column in self.columns.items():
+            levels = [f"{label}: {count}" for label, count in (column.get("levels") or {}).items()]
+            if levels and "levels" in column["withheld"]:
+                levels.append(f"withheld: {column['withheld']['levels']}")
+            rows.append([name, *_cells(column | {"levels": "; ".join(levels) or None}, keys)])
+        return Grid(["column", *keys], rows)
+
+
+def _level_rows(name: str, column: dict[str, Any]) -> list[list[Cell]]:
+    levels = list((column["levels"] or {}).items())
+    if len(levels) > _MOST_LEVELS_SHOWN:
+        levels.sort(key=lambda level: -level[1])
+        rest = levels[_MOST_LEVELS_SHOWN - 1 :]
+        levels[_MOST_LEVELS_SHOWN - 1 :] = [(f"({len(rest):,} more)", sum(count for _, count in rest))]
+    cells: list[list[Cell]] = [[label, n, float(number(100 * n / column["count"], 3))] for label, n in levels]
+    if reason := column["withheld"].get("levels"):
+        cells.append(["(others)" if cells else "(all)", Withheld(reason), Withheld(reason)])
+    first, *rest_of = cells or [[None] * 3]
+    lead = [name, *_cells(column, ("count", "missing", "categories"))]
+    return [[*lead, *first], *([*[""] * len(lead), *row] for row in rest_of)]
