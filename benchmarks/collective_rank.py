@@ -78,4 +78,8 @@ async def sockets() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run({"unpooled": sdk, "xgboost": xgboost, "sockets": sockets}[sys.argv[1]]())
+    try:
+        asyncio.run({"unpooled": sdk, "xgboost": xgboost, "sockets": sockets}[sys.argv[1]]())
+    except (unpooled.UnpooledError, ValueError) as error:  # XGBoost's errors are ValueErrors
+        print(" ".join(str(error).split())[:400], flush=True)
+        sys.exit(1)

@@ -32,22 +32,28 @@ class Contender:
     tracker: harness.Service
     ranks: list[subprocess.Popen[str]]
 
-    def seconds(self, method: str, size: int, rounds: int) -> float:
-        """A round's time at the slowest rank."""
+    def start(self, method: str, size: int, rounds: int) -> None:
         for rank in self.ranks:
             print(method, size, rounds, file=rank.stdin, flush=True)
+
+    def seconds(self, method: str, size: int, rounds: int) -> float:
+        """A round's time at the slowest rank."""
+        self.start(method, size, rounds)
         return max(float(rank.stdout.readline()) for rank in self.ranks if rank.stdout)
 
 
 @contextmanager
-def contender(name: str, tls: dict[str, str], slow: bool = False) -> Iterator[Contender]:
+def contender(
+    name: str, tls: dict[str, str], slow: bool = False, size: int = WORLD_SIZE, client: str = ""
+) -> Iterator[Contender]:
+    """A tracker and its ranks, which are of the same make unless `client` names another."""
     with ExitStack() as stack:
-        tracker = stack.enter_context(harness.serving(TRACKERS[name], world_size=WORLD_SIZE, **tls))
+        tracker = stack.enter_context(harness.serving(TRACKERS[name], world_size=size, **tls))
         if slow:
             tracker = stack.enter_context(harness.slow_link(tracker))
-        command = [sys.executable, str(harness.HERE / "collective_rank.py"), name]
+        command = [sys.executable, str(harness.HERE / "collective_rank.py"), client or name]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        ranks = [harness.started(command, tracker.settings | {"rank": r}, **pipes) for r in range(WORLD_SIZE)]
+        ranks = [harness.started(command, tracker.settings | {"rank": r}, **pipes) for r in range(size)]
         yield Contender(tracker, [stack.enter_context(rank) for rank in ranks])
 
 
@@ -62,12 +68,12 @@ def compare(contenders: dict[str, Contender], method: str, size: int, turns: int
     return {name: statistics.median(turn[name] for turn in times) for name in able}
 
 
-def table(contenders: dict[str, Contender], args: argparse.Namespace) -> None:
+def table(contenders: dict[str, Contender], args: argparse.Namespace, turns: int) -> None:
     print(f"{'ms a round':17}{''.join(f'{name:>10}' for name in contenders)}  xgboost / unpooled")
     for method in args.methods:
         ratios = []
         for size in ["8B"] if method == "barrier" else args.sizes:
-            seconds = compare(contenders, method, SIZES[size], args.turns)
+            seconds = compare(contenders, method, SIZES[size], args.turns or turns)
             cells = "".join(
                 f"{1000 * seconds[n]:10.2f}" if n in seconds else f"{'-':>10}" for n in contenders
             )
@@ -91,7 +97,7 @@ def main() -> None:
     }
     for name, values in choices.items():
         parser.add_argument(f"--{name}", nargs="+", choices=values, default=values)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, help="unless set, 7 on loopback and 1 on the slow link")
     args = parser.parse_args()
     harness.isolate()
     for link in args.links:
@@ -101,7 +107,8 @@ def main() -> None:
                 tls = harness.self_signed(folder) if security == "tls" else {}
                 line = "40 ms and 100 Mbit/s" if link == "slow" else link
                 print(f"\n{security}, {line} ({harness.machine()})")
-                table({n: stack.enter_context(contender(n, tls, link == "slow")) for n in TRACKERS}, args)
+                contenders = {n: stack.enter_context(contender(n, tls, link == "slow")) for n in TRACKERS}
+                table(contenders, args, turns=1 if link == "slow" else 7)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,11 @@ def megabytes(pid: int, field: str = "VmHWM") -> float:
     return int(lines[field].split()[0]) * 1024 / 1e6
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def self_signed(folder: Path) -> dict[str, str]:
     """TLS settings by XGBoost's convention: one self-signed pair for the tracker, one for all clients."""
     settings = {}

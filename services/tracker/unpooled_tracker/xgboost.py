@@ -32,6 +32,7 @@ from unpooled_tracker.rounds import Run, free_rank
 from unpooled_tracker.settings import TrackerSettings
 
 MESSAGE_LIMIT = 2**31 - 1
+LEAST_PING_TIMEOUT = 8.0  # between its calls, a stock client reads its socket only every 5 s
 _RETURN_SECONDS = 0.4  # gRPC may replace a connection between two calls
 _SEQUENCE, _RANK, _BUFFER, _TYPE_OR_ROOT, _OPERATION = 1, 2, 3, 4, 5
 _METHODS: dict[str, Method] = {
@@ -80,6 +81,7 @@ class Federated:
     async def _serve(self, method: Method, pipe: Pipe) -> None:
         member = self._access.require(pipe.connection, "join a round", "party", None)
         pipe.connection.watched = True
+        pipe.connection.ping_timeout = max(self._settings.ping_timeout, LEAST_PING_TIMEOUT)
         with self._holding() as sizes:
             numbers, buffer, refusal = await self._read(pipe, sizes)
             rank = _int32(numbers.get(_RANK, 0))
@@ -100,7 +102,7 @@ class Federated:
                 if size > MESSAGE_LIMIT - 6:
                     raise LimitError(f"a reply of {size} bytes is past the protocol's limit of 2 GiB")
                 async with asyncio.timeout(self._settings.timeout or BUSY_SECONDS):
-                    await pipe.send(fields.prefix(1, size), *parts)
+                    await pipe.send(fields.prefix(1, size), *parts, last=True)
             except BaseException:
                 meeting.leave(rank, how_it_ended(pipe))
                 raise

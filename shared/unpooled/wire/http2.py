@@ -34,7 +34,6 @@ from unpooled.wire.frames import Bytes as Bytes
 STREAM_WINDOW = 4 << 20
 CONNECTION_WINDOW = 160 << 20  # h2 refills it by halves; stalled streams must not starve the others
 _RETURNED_AT_ONCE = 1 << 19
-_SILENT_TICKS = 8
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MESSAGE = struct.Struct(">?I")  # compressed, size
 _CONFIG = Configuration(
@@ -71,7 +70,8 @@ class Connection(asyncio.BufferedProtocol):
         self._answered: asyncio.Future[None] | None = None
         self.watched = client  # an analyst's busy loop may miss pings, so the tracker opts in
         self.round_trip: float | None = None
-        self._tick_seconds = ping_timeout / _SILENT_TICKS
+        self.ping_timeout = ping_timeout
+        self._tick_seconds = ping_timeout / 8
         self._silent_ticks = 0
         self._pinged: float | None = None
 
@@ -111,8 +111,8 @@ class Connection(asyncio.BufferedProtocol):
         self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
         if self.watched:
             self._silent_ticks += 1
-            if self._silent_ticks > _SILENT_TICKS:
-                seconds = _SILENT_TICKS * self._tick_seconds
+            seconds = (self._silent_ticks - 1) * self._tick_seconds
+            if seconds >= self.ping_timeout:
                 self.abort(f"the link was cut off: no answer to pings for {seconds:g} s")
             else:
                 self._ping()
@@ -320,11 +320,11 @@ class Pipe:
             raise LimitError(f"a message of {stated} bytes is past the limit of {limit}")
         return None if stated is None else await self.read(stated, patience)
 
-    async def send(self, *parts: Bytes) -> None:
-        """Send the parts as one message. They must not change until the other end has answered."""
-        if self._call is not None and not self._call._send_message_done and not self.broken.done():
-            self._call._send_message_done = True
-            await self._call.send_initial_metadata()
+    async def send(self, *parts: Bytes, last: bool = False) -> None:
+        """Send the parts as one message. They must not change until the other end has answered.
+
+        With `last`, a server's status goes in the same write: each write wakes the client once more.
+        """
         left = sum(map(len, parts)) + _MESSAGE.size
         self.bytes_moved += left
         waiting = deque([_MESSAGE.pack(False, left - _MESSAGE.size), *parts])
@@ -344,7 +344,19 @@ class Pipe:
                 left -= size
                 h2.outbound_flow_control_window -= size
                 state.outbound_flow_control_window -= size
-                self.connection.transport.writelines(frames.data_frame(self.id, waiting, size))
+                self._write(frames.data_frame(self.id, waiting, size), last and not left)
+
+    def _write(self, frame: list[Bytes], last: bool) -> None:
+        h2, call = self.connection.h2, self._call
+        if call and not call._send_initial_metadata_done:
+            call._send_initial_metadata_done = True
+            h2.send_headers(self.id, [(":status", "200"), ("content-type", "application/grpc")])
+            frame[0] = h2.data_to_send() + frame[0]
+        if call and last:
+            call._send_trailing_metadata_done = True
+            h2.send_headers(self.id, [("grpc-status", "0")], end_stream=True)
+            frame.append(h2.data_to_send())
+        self.connection.transport.writelines(frame)
 
 
 class _Calls(grpclib.server.Handler):
