@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.errors import MismatchError, UsageError
-from unpooled.wire.link import FRAME_LIMIT, Link, checked, chunk_bytes, chunks_in
+from unpooled.wire.link import FRAME_LIMIT, Link, checked, chunks_in
 from unpooled.wire.messages import CHUNK_BYTES, Call, Calls, Head, Method, Operation
 
 Array = NDArray[Any]
@@ -49,7 +49,7 @@ class Group:
         self._link = link
         self._patience = patience + 10  # the tracker's own timeout names the culprit, so it goes first
         self._sequence = 0
-        link.limit = FRAME_LIMIT + world_size * CHUNK_BYTES
+        link.limit = FRAME_LIMIT + world_size * 2 * CHUNK_BYTES
 
     def _call(self, method: Method, payload: Payload = b"", **more: Any) -> Call:
         self._sequence += 1
@@ -79,7 +79,7 @@ class Group:
 
         async def receive() -> Array:
             result = np.empty(array.shape if root in (None, self.rank) else 0, array.dtype)
-            raw, chunk = _raw(result), chunk_bytes(call)
+            raw, chunk = _raw(result), self._link.chunk_bytes(call)
             for step in range(chunks_in(call.size, chunk)):
                 raw[step * chunk : (step + 1) * chunk] = (await self._next())[1]
             return result
@@ -93,11 +93,12 @@ class Group:
             head, body = await self._next()
             calls = dict(zip(senders, checked(head, Calls).calls, strict=True))
             others = {r: np.empty(c.size, np.uint8) for r, c in calls.items() if r != self.rank}
-            for step in range(chunks_in(max(c.size for c in calls.values()))):
+            chunk = self._link.chunk_bytes(call)
+            for step in range(chunks_in(max(c.size for c in calls.values()), chunk)):
                 if step:
                     body = (await self._next())[1]
                 for raw in others.values():
-                    place = raw.data[step * CHUNK_BYTES : (step + 1) * CHUNK_BYTES]
+                    place = raw.data[step * chunk : (step + 1) * chunk]
                     place[:], body = body[: len(place)], body[len(place) :]
             return [_restored(c, others[r]) if r in others else copy(payload) for r, c in calls.items()]
 

@@ -182,6 +182,7 @@ class Communicator:
         )
         welcome = await self._link.opening(Welcome)
         self.rank, self.world_size = welcome.rank, welcome.world_size
+        self._link.near = welcome.near
         self._group = Group(self._link, self.rank, self.world_size, welcome.patience)
         self._blocking = BlockingGroup(self._group)
 

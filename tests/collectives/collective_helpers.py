@@ -79,7 +79,7 @@ async def raw_rank(settings, rank):
     async with dialled(settings) as line:
         link = await line.call("Collect")
         await link.send(Join(rank=rank))
-        await link.expect(Welcome)
+        link.near = (await link.expect(Welcome)).near
         yield link
 
 

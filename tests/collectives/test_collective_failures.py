@@ -98,7 +98,8 @@ async def test_a_rank_that_dies_halfway_through_a_payload():
     async with served(2) as settings, joined(settings, [0]) as (comm,):
         call = asyncio.create_task(comm.allgather(b"short"))
         async with raw_rank(settings, 1) as link:
-            await link.send(Call(sequence=0, method="allgather", size=1 << 30), bytes(CHUNK_BYTES))
+            head = Call(sequence=0, method="allgather", size=1 << 30)
+            await link.send(head, bytes(link.chunk_bytes(head)))
             await link.receive()
         await failures([call], PeerError, "rank 1 was lost")
 
@@ -193,5 +194,5 @@ async def test_a_slow_rank_holds_the_others_back_at_their_own_end():
         while moved != (moved := fast.pipe.bytes_moved):
             await settled(fast.pipe.connection)
         assert not upload.done()
-        assert STREAM_WINDOW <= moved <= STREAM_WINDOW + 2 * CHUNK_BYTES
+        assert STREAM_WINDOW <= moved <= STREAM_WINDOW + 4 * CHUNK_BYTES
         upload.cancel()

@@ -11,6 +11,7 @@ from collective_helpers import each, failures, joined, served, world
 
 import unpooled
 from unpooled.wire.messages import CHUNK_BYTES
+from unpooled_tracker import collect
 
 UFUNCS = {
     "sum": np.add,
@@ -63,9 +64,14 @@ async def test_every_dtype_and_operation():
                 await check_allreduce(comms, parts, functools.reduce(UFUNCS[op], parts), op=op)
 
 
+@pytest.fixture(params=["near", "far"])
+def distance(request, monkeypatch):
+    monkeypatch.setattr(collect, "NEAR_SECONDS", {"near": 60, "far": 0}[request.param])
+
+
 @pytest.mark.parametrize("tls", [False, True])
-async def test_sizes_around_every_boundary(tls):
-    edges = [4096, 80 << 10, *(n * CHUNK_BYTES for n in (1, 2, 4, 8, 37))]
+async def test_sizes_around_every_boundary(tls, distance):
+    edges = [4096, 80 << 10, *(n * CHUNK_BYTES for n in (1, 2, 4, 8, 24))]
     async with world(tls=tls) as comms:
         for size in [0, 1, *(edge + more for edge in edges for more in (-1, 0, 1))]:
             parts = np.random.default_rng(size).integers(0, 256, (3, size), np.uint8)
@@ -95,11 +101,11 @@ async def test_floats_add_in_rank_order_whoever_comes_first():
             await check_allreduce([comms[rank] for rank in order], parts, np.float64(0))
 
 
-async def test_allgather_and_broadcast_of_unequal_payloads():
+async def test_allgather_and_broadcast_of_unequal_payloads(distance):
     random = np.random.default_rng(0)
     cases = [
         [b"", b"", b""],
-        [random.bytes(size) for size in (6 << 20, 0, CHUNK_BYTES + 1)],
+        [random.bytes(size) for size in (18 << 20, 0, CHUNK_BYTES + 1)],
         [random.normal(size=(300, 400)).T, np.array(["a", "bcd"]), np.array("2020-01-02", "M8[D]")],
         [np.empty((0, 2), "i2"), b"mixed", np.array([True])],
     ]

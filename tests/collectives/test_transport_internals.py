@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from unpooled import DeadlineError, LimitError, LinkError, UsageError
 from unpooled.wire import fields, frames
-from unpooled.wire.http2 import CONNECTION_WINDOW, STREAM_WINDOW, Server
+from unpooled.wire.http2 import CLIENT_STREAM_WINDOW, CONNECTION_WINDOW, STREAM_WINDOW, Server
 
 SIZES = st.sampled_from([0, 1, 9, 4087, 40_000, (80 << 10) - 9, 300_000])
 
@@ -90,9 +90,9 @@ def test_fields_are_what_protobuf_writes(number, data):
 
 async def test_both_ends_agree_on_large_frames_and_wide_windows():
     async with connection() as ends:
-        for end in ends:
+        for end, window in zip(ends, (STREAM_WINDOW, CLIENT_STREAM_WINDOW), strict=True):
             assert end.h2.max_outbound_frame_size == frames.FRAME_BYTES
-            assert end.h2.remote_settings.initial_window_size == STREAM_WINDOW
+            assert end.h2.remote_settings.initial_window_size == window
             assert end.h2.outbound_flow_control_window == CONNECTION_WINDOW
         for _ in range(CONNECTION_WINDOW // (7 << 20) + 2):
             await check_echo(ends[0], bytes(7 << 20))

@@ -1,5 +1,7 @@
 """Runs of SDK ranks, kept apart by task id."""
 
+import math
+
 from unpooled.errors import LimitError, LinkError, UnpooledError
 from unpooled.settings import BUSY_SECONDS
 from unpooled.wire.http2 import Pipe
@@ -12,6 +14,7 @@ from unpooled_tracker.rounds import Run
 from unpooled_tracker.settings import TrackerSettings
 
 MOST_RUNS = 256
+NEAR_SECONDS = 0.02
 
 
 def how_it_ended(pipe: Pipe) -> str:
@@ -38,14 +41,18 @@ class Collect:
         if meeting is None or meeting.run.failure:
             if len(self._open) >= MOST_RUNS:
                 raise LimitError(f"the tracker already serves its limit of {MOST_RUNS} runs")
-            meeting = Meeting(Run(self._settings.world_size))
+            # All ranks must cut their chunks alike, so the first one's distance stands for all.
+            near = (pipe.connection.round_trip or math.inf) < NEAR_SECONDS
+            meeting = Meeting(Run(self._settings.world_size), near)
         timeout = join.timeout or self._settings.timeout
         rank = meeting.run.join(self._access.rank(member, join.rank), timeout)
         self._open[join.task_id] = meeting
         how = None
         try:
-            patience = timeout or BUSY_SECONDS
-            await link.send(Welcome(rank=rank, world_size=self._settings.world_size, patience=patience))
+            link.near, patience = meeting.near, timeout or BUSY_SECONDS
+            await link.send(
+                Welcome(rank=rank, world_size=meeting.run.world_size, patience=patience, near=link.near)
+            )
             while frame := await link.receive_or_end():
                 call = checked(frame[0], Call)
                 await meeting.serve_round(link, rank, call, frame[1])

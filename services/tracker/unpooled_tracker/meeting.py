@@ -4,7 +4,7 @@ import asyncio
 from functools import cached_property
 
 from unpooled.errors import UnpooledError, UsageError
-from unpooled.wire.link import Link, chunk_bytes, chunks_in, encode
+from unpooled.wire.link import Link, chunks_in, encode
 from unpooled.wire.messages import Call, Calls
 from unpooled_tracker.reduction import reduce
 from unpooled_tracker.rounds import Run, Step
@@ -31,13 +31,13 @@ class Outcome:
         return encode(Calls(calls=self._calls))
 
     @cached_property
-    def steps(self) -> int:
-        return chunks_in(max(call.size for call in self._calls))
+    def largest(self) -> int:
+        return max(call.size for call in self._calls)
 
 
 class Meeting:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, near: bool = False) -> None:
+        self.run, self.near = run, near
         self.successor: Meeting | None = None  # the run that an XGBoost rank left this one for
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[Outcome]] = []
@@ -83,7 +83,7 @@ class Meeting:
 
     async def serve_round(self, link: Link, rank: int, call: Call, chunk: memoryview) -> None:
         """One rank's round. Its next chunk stays unread until it has taken this step's result."""
-        most = chunk_bytes(call)
+        most = link.chunk_bytes(call)
         step, steps = 0, chunks_in(call.size, most)
         while step < steps:
             due = max(0, min(most, call.size - step * most))
@@ -97,7 +97,7 @@ class Meeting:
             elif call.method == "barrier":
                 await link.send()
             elif call.method != "refusal":
-                steps = steps if step else outcome.steps
+                steps = chunks_in(outcome.largest, most)
                 others = [c for r, c in outcome.chunks.items() if c and r != rank]
                 await link.send(b"" if step else outcome.head, *others)
             step += 1

@@ -8,7 +8,7 @@ import numpy as np
 
 Bytes = bytes | memoryview
 
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = (1 << 20) + 4096  # the longest chunk and its head
 HEADER = struct.Struct(">IBI")  # length and type, flags, stream
 DATA, WINDOW_UPDATE = 0, 8  # types
 END_STREAM, PADDED = 1, 8  # flags

@@ -6,11 +6,13 @@ loop does not trip, and the release of a stream that is reset before its handler
 """
 
 import asyncio
+import socket
 import struct
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import grpclib.client
@@ -32,15 +34,12 @@ from unpooled.wire.frames import DATA, END_STREAM, FRAME_BYTES, HEADER, PADDED, 
 from unpooled.wire.frames import Bytes as Bytes
 
 STREAM_WINDOW = 4 << 20
+CLIENT_STREAM_WINDOW = 16 << 20  # a client's refills queue behind a whole window of its own upload
 CONNECTION_WINDOW = 160 << 20  # h2 refills it by halves; stalled streams must not starve the others
 _RETURNED_AT_ONCE = 1 << 19
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MESSAGE = struct.Struct(">?I")  # compressed, size
-_CONFIG = Configuration(
-    _keepalive_time=None,
-    http2_connection_window_size=CONNECTION_WINDOW,
-    http2_stream_window_size=STREAM_WINDOW,
-)
+_config = partial(Configuration, _keepalive_time=None, http2_connection_window_size=CONNECTION_WINDOW)
 _STATUS = {
     errors.AccessError: Status.PERMISSION_DENIED,
     errors.PolicyError: Status.PERMISSION_DENIED,
@@ -64,7 +63,8 @@ class Connection(asyncio.BufferedProtocol):
             normalize_inbound_headers=False,
             normalize_outbound_headers=False,
         )
-        self._inner = H2Protocol(handler, _CONFIG, config)
+        window = CLIENT_STREAM_WINDOW if client else STREAM_WINDOW
+        self._inner = H2Protocol(handler, _config(http2_stream_window_size=window), config)
         self._splitter = frames.Splitter(b"" if client else _PREFACE, self._take_frame)
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._answered: asyncio.Future[None] | None = None
@@ -327,6 +327,7 @@ class Pipe:
         """
         left = sum(map(len, parts)) + _MESSAGE.size
         self.bytes_moved += left
+        whole = left <= FRAME_BYTES and not last  # if cut in two, it would cost its reader a copy
         waiting = deque([_MESSAGE.pack(False, left - _MESSAGE.size), *parts])
         h2, ready = self.connection.h2, self.connection.connection.write_ready
         while left:
@@ -336,7 +337,9 @@ class Pipe:
             window = min(h2.outbound_flow_control_window, state.outbound_flow_control_window)
             if not ready.is_set():
                 await ready.wait()
-            elif window <= 0:
+            elif window <= 0 or (
+                whole and window < left and h2.remote_settings.initial_window_size >= STREAM_WINDOW
+            ):
                 self._stream.window_updated.clear()
                 await self._stream.window_updated.wait()
             else:
@@ -379,7 +382,7 @@ class Server(grpclib.server.Server):
     """Serves methods that take a Pipe, and turns their errors into statuses."""
 
     def __init__(self, methods: Mapping[str, Method], ping_timeout: float) -> None:
-        super().__init__([], codec=ProtoCodec(), config=_CONFIG)
+        super().__init__([], codec=ProtoCodec())
         self.connections: set[Connection] = set()
         self._ping_timeout = ping_timeout
         for path, method in methods.items():
@@ -411,6 +414,8 @@ class _Accepted(Connection):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # Registered only now, since a failed TLS handshake never reports the connection as lost.
         super().connection_made(transport)
+        # An analyst is not pinged, so only this frees the connection of one whose machine has gone.
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._inner.data_received(_PREFACE)  # the splitter checks the real one
         cast(Any, self.h2._closed_streams)._size_limit = 1024  # each XGBoost call is a stream
         server = self._server

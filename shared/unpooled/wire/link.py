@@ -36,11 +36,6 @@ def _decode(message: memoryview) -> tuple[Head | None, memoryview]:
     return head, found.get(_BODY, _EMPTY)
 
 
-def chunk_bytes(call: Call) -> int:
-    """A short allreduce pays most for each step; a long one, on a slow link, for the lag of one chunk."""
-    return 2 * CHUNK_BYTES if call.method == "allreduce" and call.size <= 8 * CHUNK_BYTES else CHUNK_BYTES
-
-
 def chunks_in(size: int, chunk: int = CHUNK_BYTES) -> int:
     """An empty payload takes one chunk too."""
     return max(1, -(-size // chunk))
@@ -50,6 +45,13 @@ class Link:
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.limit = FRAME_LIMIT
+        self.near = False
+
+    def chunk_bytes(self, head: Head) -> int:
+        """Far away, a round lags by the time that one chunk takes. Nearby, each step's overhead counts."""
+        if not self.near or not isinstance(head, Call):
+            return CHUNK_BYTES
+        return CHUNK_BYTES * (4 if head.method == "allreduce" and head.size > 8 * CHUNK_BYTES else 2)
 
     async def send(self, head: Head | bytes = b"", *body: Bytes) -> None:
         """`head` may be encoded already, for sending to many."""
@@ -57,7 +59,7 @@ class Link:
         await self.pipe.send(start + fields.prefix(_BODY, sum(map(len, body))), *body)
 
     async def send_payload(self, head: Head, payload: memoryview) -> None:
-        chunk = chunk_bytes(head) if isinstance(head, Call) else CHUNK_BYTES
+        chunk = self.chunk_bytes(head)
         await self.send(head, payload[:chunk])
         for start in range(chunk, len(payload), chunk):
             await self.send(b"", payload[start : start + chunk])

@@ -43,6 +43,7 @@ class Hello(Model):
     version: str = Field(max_length=50)
     party: Name | None = None
     rank: Rank | None = None
+    last_rank: Rank | None = None  # one that a tracker assigned; a restarted tracker has forgotten it
     world_size: int | None = None
     datasets: list[Name] = Field(max_length=1000)
 
@@ -53,6 +54,7 @@ class Welcome(Model):
     world_size: int
     patience: float  # the longest that the tracker leaves a round open
     party: Name | None = None
+    near: bool = False  # the run's rounds take longer chunks
 
 
 class Call(Model):
