@@ -27,7 +27,7 @@ class DataError(UnpooledError):
 
 
 class StorageError(UnpooledError):
-    """A party's cache or audit log cannot be written or read."""
+    """A party's cache, audit log or Dask cluster cannot be used."""
 
 
 class PolicyError(UnpooledError):

@@ -52,7 +52,8 @@ class Federation:
         self._settings, self._progress = settings, progress or (lambda _: None)
         self._credentials: Credentials | None = None
         self._line: Line | None = None
-        self._dialling, self._turns = asyncio.Lock(), asyncio.Semaphore(_MOST_AT_ONCE)
+        self._dialling: asyncio.Task[Line] | None = None
+        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
         self._closed = False
 
     async def status(self, wait: bool = False) -> Status:
@@ -119,19 +120,30 @@ class Federation:
             return await attempt(await self._connected())
 
     async def _connected(self) -> Line:
-        async with self._dialling:
-            if self._closed:
-                raise UsageError("this federation is closed: use it inside its `async with` block")
-            if self._line is None or self._line.connection.lost.done():
-                if self._settings.uses_tls:
-                    from unpooled.identity import Credentials  # cryptography is slow to import
+        """All who wait share one attempt, and so one deadline."""
+        if not self._closed:
+            if self._line and not self._line.connection.lost.done():
+                return self._line
+            if self._dialling is None or self._dialling.done():
+                self._dialling = asyncio.create_task(self._dial())
+                self._dialling.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([dialling := self._dialling])
+            if not self._closed:
+                return dialling.result()
+        raise UsageError("this federation is closed: use it inside its `async with` block")
 
-                    self._credentials = Credentials.of(self._settings)
-                self._line = await dial(self._settings)
-            return self._line
+    async def _dial(self) -> Line:
+        if self._settings.uses_tls:
+            from unpooled.identity import Credentials  # cryptography is slow to import
+
+            self._credentials = Credentials.of(self._settings)
+        self._line = await dial(self._settings)
+        return self._line
 
     def _close(self) -> None:
         self._closed = True
+        if self._dialling:
+            self._dialling.cancel()
         if self._line:
             self._line.close()
 

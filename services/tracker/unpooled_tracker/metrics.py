@@ -6,7 +6,11 @@ from unpooled.wire.messages import Call
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self.parties = Gauge("unpooled_parties_connected", "Workers connected now.", registry=registry)
+        self.parties = Gauge("unpooled_parties_connected", "Workers connected.", registry=registry)
+        self.running = Gauge("unpooled_requests_running", "Requests under way.", registry=registry)
+        self.waiting = Gauge(
+            "unpooled_requests_waiting", "Requests that wait for an absent or busy party.", registry=registry
+        )
         self.requests = Histogram(
             "unpooled_request_seconds", "Analysts' requests, by outcome.", ["outcome"], registry=registry
         )

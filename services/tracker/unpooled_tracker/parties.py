@@ -1,11 +1,11 @@
 """The connected workers, and the lanes on which each takes one request at a time."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from unpooled.errors import AccessError, DeadlineError, LimitError, MembershipError, UnpooledError
+from unpooled.errors import AccessError, DeadlineError, LimitError, MembershipError, PeerError, UnpooledError
 from unpooled.runtime import VERSION, log
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from unpooled.wire.http2 import Connection, Pipe
@@ -17,6 +17,8 @@ from unpooled_tracker.roster import Roster
 from unpooled_tracker.settings import TrackerSettings
 
 MOST_WAITING = 256
+CANCELLED = "the analyst cancelled the request"
+Report = Callable[[Progress], Awaitable[None]]
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Party:
     hello: Hello
     connection: Connection
     idle: list[Lane] = field(default_factory=list)
+    working: int = 0
 
 
 class Parties:
@@ -47,6 +50,7 @@ class Parties:
         self._by_rank: dict[int, Party] = {}
         self._changed = asyncio.Event()
         self._waiting = 0
+        metrics.waiting.set_function(lambda: self._waiting)
 
     def _notify(self) -> None:
         self._changed.set()
@@ -60,32 +64,38 @@ class Parties:
         self._access.check_terms(hello.protocol, hello.world_size)
         if member and hello.party not in (None, member.name):
             raise AccessError(f"{member} may not take the name {hello.party!r}")
-        name, rank = member.name if member else hello.party, self._access.rank(member, hello.rank)
-        await self._outlive(name, rank)
-        name, rank = self._roster.enlist(name, rank)
-        self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
+        name, wanted = member.name if member else hello.party, self._access.rank(member, hello.rank)
+        await self._make_room(name, self._roster.claim(name, wanted, hello.last_rank))
+        name, rank = self._roster.enlist(name, self._roster.claim(name, wanted, hello.last_rank))
+        party = self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
         self._metrics.parties.inc()
         self._notify()
         log("party joined", party=name, rank=rank)
+        draining = False
         try:
             patience = max(self._settings.timeout or 0, BUSY_SECONDS)
             await link.send(
                 Welcome(rank=rank, world_size=self._roster.world_size, patience=patience, party=name)
             )
-            await link.receive_or_end()
+            draining = await link.receive_or_end() is not None
         finally:
             del self._by_rank[rank]
             self._roster.leave(rank)
             self._metrics.parties.dec()
             self._notify()
-            log("party left", party=name, rank=rank)
+            reason = "it is stopping" if draining else str(pipe.error())
+            log("party left", party=name, rank=rank, reason=reason)
+        while party.working:  # the worker takes the end of this call as leave to go
+            await self._changed.wait()
 
-    async def _outlive(self, name: str | None, rank: int | None) -> None:
-        """A worker may return before its old link is known to be dead: ping the holder of its place."""
-        rivals = [party for party in self._by_rank.values() if party.name == name or party.rank == rank]
-        if not rivals and rank is None and not self._roster.missing():
+    async def _make_room(self, name: str | None, claim: int | None) -> None:
+        """A worker may return before its old link is known to be dead, or find its rank lent out."""
+        rivals = [party for party in self._by_rank.values() if party.name == name or party.rank == claim]
+        if not rivals and claim is None and not self._roster.missing():
             rivals = list(self._by_rank.values())
         for party in rivals:
+            if party.name != name and party.rank in self._roster.lent:
+                party.connection.abort("its rank is another party's; it gets a free one")
             if not await party.connection.alive():
                 while self._by_rank.get(party.rank) is party:
                     await self._changed.wait()
@@ -95,7 +105,8 @@ class Parties:
         if party is None:
             raise MembershipError("only an enlisted worker may open a lane")
         lane = Lane(party, Link(pipe), asyncio.get_running_loop().create_future())
-        self.release(lane)
+        party.idle.append(lane)
+        self._notify()
         try:
             error = await lane.retired
             raise type(error)(*error.args)
@@ -103,14 +114,28 @@ class Parties:
             with suppress(ValueError):
                 party.idle.remove(lane)
 
-    def release(self, lane: Lane) -> None:
-        if not lane.link.pipe.broken.done():
-            lane.party.idle.append(lane)
+    @asynccontextmanager
+    async def lanes(self, timeout: float | None, report: Report) -> AsyncIterator[list[Lane]]:
+        """One at each party. A failure ends them all, so that no round of it is left over."""
+        lanes = [party.idle.pop() for party in await self._gather(timeout, report, lanes=True)]
+        for lane in lanes:
+            lane.party.working += 1
+        try:
+            yield lanes
+        except BaseException as error:
+            for lane in lanes:
+                lane.retire(error if isinstance(error, UnpooledError) else PeerError(CANCELLED))
+            raise
+        else:
+            for lane in lanes:
+                if not lane.link.pipe.broken.done():
+                    lane.party.idle.append(lane)
+        finally:
+            for lane in lanes:
+                lane.party.working -= 1
             self._notify()
 
-    async def gather(
-        self, timeout: float | None, report: Callable[[Progress], Awaitable[None]], lanes: bool
-    ) -> list[Party]:
+    async def _gather(self, timeout: float | None, report: Report, lanes: bool) -> list[Party]:
         """Wait until every party is there and, with `lanes`, has one free."""
         if self._waiting >= MOST_WAITING:
             raise LimitError(f"{MOST_WAITING} requests are already waiting at the tracker")
@@ -143,7 +168,7 @@ class Parties:
         link = Link(pipe)
         census = await link.opening(Census)
         if census.wait:
-            await self.gather(census.timeout, link.send, lanes=False)
+            await self._gather(census.timeout, link.send, lanes=False)
         parties = [self._status(rank) for rank in range(self._roster.world_size)]
         await link.send(Status(version=VERSION, world_size=len(parties), parties=parties))
 

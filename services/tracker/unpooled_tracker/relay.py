@@ -23,6 +23,8 @@ class Relay:
     def __init__(self, settings: TrackerSettings, access: Access, metrics: Metrics, parties: Parties) -> None:
         self._settings, self._access, self._metrics, self._parties = settings, access, metrics, parties
         self._running = 0
+        self.draining = False
+        metrics.running.set_function(lambda: self._running)
 
     @property
     def busy(self) -> bool:
@@ -33,35 +35,38 @@ class Relay:
         analyst = Link(pipe)
         ask = await analyst.opening(Ask)
         self._access.check_terms(ask.protocol)
-        parties = await self._parties.gather(ask.timeout, analyst.send, lanes=True)
-        lanes = [party.idle.pop() for party in parties]
         order = Order(id=secrets.token_hex(8), request=ask.request)
-        job = _Job(order, analyst, lanes, ask.timeout or self._settings.timeout, self._metrics)
-        failure: UnpooledError | None = PeerError("the analyst cancelled the request")
-        start = time.monotonic()
-        self._running += 1
+        start, outcome, reason = time.monotonic(), "cancelled", None
         try:
-            await job.run()
-            failure = None
+            async with self._parties.lanes(ask.timeout, analyst.send) as lanes:
+                if self.draining:  # the analyst asks again once the connection has closed
+                    await asyncio.shield(pipe.broken)
+                await self._run(
+                    _Job(order, analyst, lanes, ask.timeout or self._settings.timeout, self._metrics)
+                )
+            outcome = "answered"
         except UnpooledError as error:
-            failure = error
+            outcome = type(error).__name__
+            reason = str(error) if isinstance(error, PeerError | DeadlineError) else None
             raise
         finally:
-            self._running -= 1
-            for lane in lanes:
-                if failure:
-                    lane.retire(failure)
-                else:
-                    self._parties.release(lane)
-            seconds, outcome = time.monotonic() - start, type(failure).__name__ if failure else "answered"
+            seconds, name = time.monotonic() - start, member and member.name
             self._metrics.requests.labels(outcome).observe(seconds)
             log(
                 "request",
                 id=order.id,
-                analyst=member and member.name,
+                analyst=name,
                 outcome=outcome,
+                reason=reason,
                 seconds=round(seconds, 4),
             )
+
+    async def _run(self, job: "_Job") -> None:
+        self._running += 1
+        try:
+            await job.run()
+        finally:
+            self._running -= 1
 
 
 class _Job:

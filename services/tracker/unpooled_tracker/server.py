@@ -51,6 +51,7 @@ async def tracker(settings: TrackerSettings) -> AsyncIterator[Address]:
         try:
             yield Address(settings.server_address.host, server.port)
             stopping.set()
+            relay.draining = True
             server.stop_listening()
             with suppress(TimeoutError):
                 async with asyncio.timeout(DRAIN_SECONDS):

@@ -1,4 +1,5 @@
 import json
+import os
 from collections import deque
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,6 +23,9 @@ def worker(*, data: Annotated[list[str] | None, Parameter(negative=())] = None, 
         NAME=PATH: serve a file, a folder, a glob or a TOML file as that dataset. Repeat it for more.
     """
     loaded = WorkerSettings.load(data=data, **settings)
+    if not os.environ.get("NUMBA_CACHE_DIR") and not os.access(Path(__file__).parent, os.W_OK):
+        # numba would turn to the home folder, which a service may not have.
+        os.environ["NUMBA_CACHE_DIR"] = str(loaded.cache_dir.expanduser() / "kernels")
     from .worker import serve
 
     serve(loaded)

@@ -4,8 +4,9 @@ What is submitted is a module-level function of paths and arrays, so both run th
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,22 +22,32 @@ class Engine:
         self.threads = threads
         self._threads = ThreadPoolExecutor(threads, "pages")
 
-    def executor(self) -> tuple[Executor, int]:
-        """What to submit to, and how many tasks it runs at once."""
-        return self._threads, self.threads
+    def width(self) -> int:
+        """How many tasks run at once."""
+        return self.threads
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self._threads.submit(function, *arguments)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
     def map(
-        self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], check: Callable[[], None]
+        self,
+        function: Callable[..., T],
+        calls: Iterable[tuple[Any, ...]],
+        check: Callable[[], None],
+        reads: Sequence[Path] = (),
     ) -> Iterator[T]:
-        """The results in order. Few tasks are in flight, which bounds memory and lets requests take turns."""
-        executor, width = self.executor()
+        """The results in order. Few tasks are in flight, which bounds memory and lets requests take turns.
+
+        `reads` are the files outside the cache that the calls need, which another machine may not see.
+        """
+        width = self.width()
         flying: deque[Future[T]] = deque()
         try:
             for arguments in calls:
-                flying.append(executor.submit(function, *arguments))
+                flying.append(self.submit(function, *arguments))
                 if len(flying) > width:
                     yield outcome(flying[0], check)
                     flying.popleft()

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram
 
@@ -14,48 +16,68 @@ from unpooled.wire.dial import Line, backoff
 from unpooled.wire.link import Link
 from unpooled.wire.messages import Failure, Order, Part, Progress, Welcome
 
-from .gate import Gate
+from .pages.shard import Watch
 
 LANES = 16
 _PROGRESS_SECONDS = 0.25
 
 
+class Post(NamedTuple):
+    """One enlistment."""
+
+    line: Line
+    welcome: Welcome
+    answer: Callable[[Order, BlockingGroup, Watch], memoryview]
+
+
 class Lanes:
+    """They outlast a line, so work that is slow to stop holds up its own lane and no other."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.idle = asyncio.Event()
-        self.idle.set()
-        self._running = 0
+        self._post: Post | None = None
+        self._posted = asyncio.Event()
         self._threads = ThreadPoolExecutor(LANES, "request")
         self._seconds = Histogram(
             "unpooled_request_seconds", "Requests, by outcome.", ["outcome"], registry=registry
         )
-        running = Gauge("unpooled_requests_running", "Requests under way.", registry=registry)
-        running.set_function(lambda: self._running)
+        self._running = Gauge("unpooled_requests_running", "Requests under way.", registry=registry)
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    async def serve(self, line: Line, welcome: Welcome, gate: Gate) -> None:
-        """Until the line is lost and the work on it has stopped."""
-        await asyncio.gather(*(self._keep_open(line, welcome, gate) for _ in range(LANES)))
+    def move_to(self, post: Post) -> None:
+        self._post = post
+        self._posted.set()
+        self._posted.clear()
 
-    async def _keep_open(self, line: Line, welcome: Welcome, gate: Gate) -> None:
-        """The tracker ends a lane with every request that fails, so that no round of it is left over."""
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as lanes:
+            for _ in range(LANES):
+                lanes.create_task(self._keep_open())
+
+    async def _keep_open(self) -> None:
+        """The tracker ends a lane with every request that fails."""
         pauses = backoff()
-        while not line.connection.lost.done():
+        while True:
+            if (post := self._post) is None or post.line.connection.lost.done():
+                await self._posted.wait()
+                continue
             used = False
             with suppress(UnpooledError):
-                link = await line.call("Lane")
+                link = await post.line.call("Lane")
                 try:
                     while True:
                         order, used = await link.expect(Order), True
-                        await self._serve(order, link, welcome, gate)
+                        await self._serve(order, link, post)
                 finally:
                     link.pipe.close()
-            if not used:
-                await asyncio.wait([line.connection.lost], timeout=next(pauses))
+            if used:
+                pauses = backoff()
+            else:
+                await asyncio.wait([post.line.connection.lost], timeout=next(pauses))
 
-    async def _serve(self, order: Order, link: Link, welcome: Welcome, gate: Gate) -> None:
+    async def _serve(self, order: Order, link: Link, post: Post) -> None:
+        welcome = post.welcome
         group = BlockingGroup(Group(link, welcome.rank, welcome.world_size, welcome.patience))
         start = told = time.monotonic()
 
@@ -65,22 +87,20 @@ class Lanes:
                 raise link.pipe.error()
             if time.monotonic() - told > _PROGRESS_SECONDS:
                 told = time.monotonic()
-                group.wait(link.send(Progress(text=f"{gate.party}: {text}"[:500], fraction=fraction)))
+                group.wait(link.send(Progress(text=f"{welcome.party}: {text}"[:500], fraction=fraction)))
 
-        self._running += 1
-        self.idle.clear()
-        outcome = "released"
+        self._running.inc()
+        outcome = "interrupted"
         try:
             loop = asyncio.get_running_loop()
-            payload = await loop.run_in_executor(self._threads, gate.answer, order, group, watch)
+            payload = await loop.run_in_executor(self._threads, post.answer, order, group, watch)
             await link.send_payload(Part(size=len(payload)), payload)
+            outcome = "released"
         except UnpooledError as error:
             outcome = type(error).__name__
             await link.send(Failure(error=outcome, message=str(error)))
         finally:
-            self._running -= 1
-            if not self._running:
-                self.idle.set()
+            self._running.dec()
             seconds = time.monotonic() - start
             self._seconds.labels(outcome).observe(seconds)
             log("request", id=order.id, outcome=outcome, seconds=round(seconds, 4))

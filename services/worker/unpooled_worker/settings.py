@@ -54,7 +54,12 @@ class WorkerSettings(RankSettings, ServiceSettings):
     threads: int = Field(
         default_factory=_cores, ge=1, le=1024, description="Threads for work on pages; unless set, one a core."
     )
-    dask_scheduler: str | None = Field(None, description="This party's own Dask scheduler, if it has one.")
+    dask_scheduler: str | None = Field(
+        None,
+        pattern=r"^((tcp|tls)://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}$",
+        description="This party's own Dask scheduler, if it has one, as tcp://host:port or tls://host:port.",
+    )
+    pulse_path: Path | None = Field(None, description="A file to keep fresh, for `unpooled pulse` to check.")
 
     @property
     def page_values(self) -> int:

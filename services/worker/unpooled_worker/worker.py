@@ -1,7 +1,10 @@
 """A party's worker: it dials the tracker, and dials again whenever the link is lost."""
 
 import asyncio
+import importlib.util
 import logging
+import os
+import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -10,21 +13,26 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from unpooled.errors import AccessError, DeadlineError, LinkError, MembershipError, UnpooledError
+from unpooled.collectives import BlockingGroup
+from unpooled.errors import DeadlineError, LinkError, SettingsError, UnpooledError
 from unpooled.identity import Credentials
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, run_service
-from unpooled.wire.dial import Line, backoff, dial
-from unpooled.wire.messages import Hello, Welcome
+from unpooled.wire.dial import backoff, dial
+from unpooled.wire.link import Link
+from unpooled.wire.messages import Hello, Order, Welcome
 
-from . import audit
+from . import audit, pulse
 from .engine import Engine
 from .gate import Gate, analysis
-from .lanes import Lanes
+from .lanes import Lanes, Post
 from .pages.cache import CachedSource
-from .pages.shard import Shard
+from .pages.shard import Shard, Watch
 from .policy import Policy
+from .seat import Seat
 from .settings import WorkerSettings
 from .sources import Source
+
+_STOP_SECONDS = 2
 
 
 def check(settings: WorkerSettings) -> tuple[Policy, dict[str, Source]]:
@@ -32,7 +40,19 @@ def check(settings: WorkerSettings) -> tuple[Policy, dict[str, Source]]:
     sources = {name: Source.at(path, settings.split) for name, path in settings.data.items()}
     for source in sources.values():
         source.files()
+    if settings.dask_scheduler and not importlib.util.find_spec("distributed"):
+        raise SettingsError(
+            "FEDERATED_DASK_SCHEDULER: Dask is not installed; install unpooled's extra `dask`"
+        )
     return Policy.load(settings.policy), sources
+
+
+def _engine(settings: WorkerSettings) -> Engine:
+    if not settings.dask_scheduler:
+        return Engine(settings.page_threads)
+    from .dask_engine import DaskEngine
+
+    return DaskEngine(settings.page_threads, settings.dask_scheduler, settings.cache_dir, settings.timeout)
 
 
 class Worker:
@@ -40,7 +60,7 @@ class Worker:
         self._settings = settings
         self._policy, sources = check(settings)
         self._credentials = Credentials.of(settings)
-        self._engine = Engine(settings.page_threads)
+        self._engine = _engine(settings)
         self.sources = {
             name: CachedSource(source, settings.cache_dir, settings.page_values, self._engine)
             for name, source in sources.items()
@@ -52,13 +72,16 @@ class Worker:
         self._lanes = Lanes(self.registry)
         self._audit: audit.AuditLog | None = None
         self._gate: Gate | None = None
-        self._welcome: Welcome | None = None
-        self._line: Line | None = None
-        self._serving: asyncio.Task[None] | None = None
+        self._seat: Seat | None = None
+        self._enlistment: Link | None = None
+        self._state = "dialling the tracker"
+        self._accepted = self._draining = False
+        self._connected.set_function(lambda: self._enlistment is not None)
 
     def start(self) -> None:
         if party := self._credentials.member.name if self._credentials else self._settings.party:
             self._open_gate(party)
+        self._beat()
         for name, source in self.sources.items():
             source.start().add_done_callback(partial(_log_loaded, name))
 
@@ -66,59 +89,95 @@ class Worker:
         self._audit = audit.AuditLog(self._settings.audit_path or audit.default_path(party))
         self._audit.claim()
         self._audit.write("started", party=party, policy=self._policy.model_dump(mode="json"))
+        if self._settings.rank is None and not self._credentials:
+            self._seat = Seat(self._audit.path, self._settings.server_address)
         self._gate = Gate(party, self._policy, self._audit, self.sources, lambda: self._credentials)
         return self._gate
 
-    async def stay_enlisted(self) -> None:
-        """Raises only for what waiting cannot mend, before the tracker has ever accepted this worker."""
+    async def run(self) -> None:
+        """Returns once drained. Raises what waiting cannot mend, before the tracker has ever accepted it."""
+        tasks = [asyncio.create_task(t) for t in (self._lanes.serve(), self._pulse(), self._stay_enlisted())]
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _stay_enlisted(self) -> None:
         pauses = backoff()
         while True:
             try:
                 await self._enlist_and_serve()
                 pauses = backoff()
             except UnpooledError as error:
-                passing = isinstance(error, LinkError | DeadlineError) and self._settings.retry is None
-                if self._welcome is None and not passing:
+                passing = isinstance(error, LinkError | DeadlineError)
+                if not self._accepted and not (passing and self._settings.retry is None):
                     raise
-                level = logging.ERROR if isinstance(error, AccessError | MembershipError) else logging.WARNING
-                log("cannot enlist", level, error=error)
+                self._state = f"not enlisted: {error}"
+                log("cannot enlist", logging.WARNING if passing else logging.ERROR, error=error)
+            if self._draining:
+                return
             await asyncio.sleep(next(pauses))
 
     async def _enlist_and_serve(self) -> None:
-        settings, earlier = self._settings, self._welcome
-        if earlier:  # the files may hold a renewed certificate
+        settings = self._settings
+        if self._accepted:  # the files may hold a renewed certificate
             self._credentials = await asyncio.to_thread(Credentials.of, settings)
-        self._line = line = await dial(settings)
+        line = await dial(settings)
         try:
             link = await line.call("Enlist")
             hello = Hello(
                 version=VERSION,
-                party=earlier.party if earlier else settings.party,
-                rank=earlier.rank if earlier else settings.rank,
+                party=settings.party,
+                rank=settings.rank,
+                last_rank=self._seat.rank if self._seat else None,
                 world_size=settings.world_size,
                 datasets=list(self.sources),
             )
             await link.send(hello)
             welcome = await link.opening(Welcome)
-            gate = self._gate or await asyncio.to_thread(self._open_gate, welcome.party or "party")
-            self._welcome = welcome
-            log("enlisted", party=welcome.party, rank=welcome.rank, world_size=welcome.world_size)
-            self._connected.set(1)
-            self._serving = asyncio.create_task(self._lanes.serve(line, welcome, gate))
+            party = welcome.party or "party"
+            gate = self._gate or await asyncio.to_thread(self._open_gate, party)
+            gate.party = party  # a party without a name is called after its rank
+            self._accepted, self._enlistment = True, link
+            self._state = f"{pulse.ENLISTED} as {party}, rank {welcome.rank}"
+            log("enlisted", party=party, rank=welcome.rank, world_size=welcome.world_size)
+            self._lanes.move_to(Post(line, welcome, partial(self._answer, gate)))
             with suppress(UnpooledError):
                 await link.receive_or_end()
-            log("lost the tracker", logging.WARNING, reason=link.pipe.error())
+            self._state = "dialling the tracker"
+            if not self._draining:
+                log("lost the tracker", logging.WARNING, reason=link.pipe.error())
         finally:
-            self._connected.set(0)
+            self._enlistment = None
             line.close()
-            if self._serving:
-                await asyncio.shield(self._serving)
 
-    async def drain(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._lanes.idle.wait(), DRAIN_SECONDS)
-            if self._line:  # once it answers, the tracker has all that was sent before
-                await asyncio.wait_for(self._line.connection.alive(), 1)
+    def _answer(self, gate: Gate, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
+        if self._seat:
+            self._seat.keep(group.rank)
+        return gate.answer(order, group, watch)
+
+    def _beat(self) -> None:
+        if self._settings.pulse_path:
+            pulse.beat(self._settings.pulse_path, self._state)
+
+    async def _pulse(self) -> None:
+        while self._settings.pulse_path:
+            await asyncio.sleep(pulse.BEAT_SECONDS)
+            with suppress(SettingsError):  # the check fails, which is the report
+                await asyncio.to_thread(self._beat)
+        await asyncio.Event().wait()
+
+    async def drain(self, running: asyncio.Task[None]) -> None:
+        """Any frame asks the tracker for no more requests. It ends the call after those under way."""
+        self._draining = True
+        if self._enlistment:
+            with suppress(TimeoutError, UnpooledError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    await self._enlistment.send()
+                    await asyncio.wait([running])
 
     def close(self) -> None:
         for part in (*self.sources.values(), self._lanes, self._engine, self._audit):
@@ -144,10 +203,10 @@ async def worker(settings: WorkerSettings) -> AsyncIterator[tuple[Worker, asynci
         stack.push_async_callback(asyncio.to_thread, serving.close)
         stack.enter_context(exporting(serving.registry, settings.metrics_address))
         await asyncio.to_thread(serving.start)
-        task = asyncio.create_task(serving.stay_enlisted())
+        task = asyncio.create_task(serving.run())
         try:
             yield serving, task
-            await serving.drain()
+            await serving.drain(task)
         finally:
             task.cancel()
             await asyncio.wait([task])
@@ -158,6 +217,10 @@ def serve(settings: WorkerSettings) -> None:
         async with worker(settings) as (_, task):
             task.add_done_callback(lambda _: stop.set())
             await stop.wait()
+            # A thread that compiles a kernel or waits on a dead disk cannot be interrupted.
+            last_resort = threading.Timer(DRAIN_SECONDS + _STOP_SECONDS, os._exit, [int(task.done())])
+            last_resort.daemon = True
+            last_resort.start()
             if task.done():
                 task.result()
 

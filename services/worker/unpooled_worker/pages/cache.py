@@ -117,7 +117,7 @@ class CachedSource:
         self._share, sound = None, False
         try:
             if self._engine.remote:
-                (manifest,) = self._engine.map(build, [arguments], self._check)
+                (manifest,) = self._engine.map(build, [arguments], self._check, self.source.files())
             else:
                 manifest = build(*arguments, self._check)
             if sound := self._state()[0] == folder.name:

@@ -1,0 +1,161 @@
+"""Work on pages on the party's own Dask cluster, which sees the sources and the cache at the same paths."""
+
+import asyncio
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distributed import Client, KilledWorker
+from distributed.comm import CommClosedError
+
+from unpooled.errors import StorageError
+from unpooled.runtime import VERSION
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
+
+from .engine import Engine
+from .pages.shard import storing
+
+T = TypeVar("T")
+_ANSWER_SECONDS = 10
+_RECOUNT_SECONDS = 1
+
+
+def _fault(what: str) -> StorageError:
+    """It leaves the party, so it holds no address or path."""
+    return StorageError(f"FEDERATED_DASK_SCHEDULER: {what}")
+
+
+_OTHER_RELEASE = f"the Dask scheduler and every Dask worker need unpooled {VERSION} installed"
+
+
+def _look(path: Path) -> tuple[int, int] | None:
+    """What every machine sees alike in a shared file. Opening it makes NFS ask its server."""
+    with suppress(OSError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _run(release: str, marker: Path, files: dict[Path, object], work: Callable[[], T]) -> T:
+    """At a Dask worker. Checked for each task, since workers come and go."""
+    if release != VERSION:
+        raise _fault(f"a Dask worker has unpooled {VERSION}, not {release}")
+    if not marker.exists():
+        raise _fault("a Dask worker does not see FEDERATED_CACHE_DIR; share it under the same path")
+    if any(_look(path) != seen for path, seen in files.items()):
+        raise _fault("a Dask worker does not see the files of FEDERATED_DATA; share them under the same path")
+    return work()
+
+
+class DaskEngine(Engine):
+    """Dials the scheduler on first need, and again after losing it. Dask runs a dead worker's tasks again."""
+
+    remote = True
+
+    def __init__(self, threads: int, address: str, cache_dir: Path, timeout: float | None) -> None:
+        super().__init__(threads)
+        self._address = address
+        self._absence, self._longest = timeout or ABSENT_SECONDS, max(timeout or 0, BUSY_SECONDS)
+        self._answer = min(self._absence, _ANSWER_SECONDS)
+        self._marker = cache_dir.expanduser().absolute() / f"dask-{secrets.token_hex(8)}"
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self._counted, self._count, self._failure = -float("inf"), 0, ""
+
+    def close(self) -> None:
+        with self._lock:
+            self._hang_up()
+        with suppress(OSError):
+            self._marker.unlink()
+
+    def width(self) -> int:
+        return max(self._cluster()[1], 1)
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        client, _ = self._cluster()
+
+        async def fetch() -> Any:
+            # As one opaque call, or Dask would search the arguments for tasks.
+            return await client.submit(partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
+
+        return asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
+
+    def map(
+        self,
+        function: Callable[..., T],
+        calls: Iterable[tuple[Any, ...]],
+        check: Callable[[], None],
+        reads: Sequence[Path] = (),
+    ) -> Iterator[T]:
+        with storing():
+            self._marker.touch(0o600)
+        client, files = self._cluster()[0], {path: _look(path) for path in reads}
+        advanced = manned = time.monotonic()
+
+        def attend() -> None:
+            nonlocal manned
+            check()
+            current, threads = self._cluster()
+            now = time.monotonic()
+            manned = now if threads else max(manned, advanced)
+            if current is not client:
+                raise CancelledError
+            if now - manned > self._absence:
+                raise _fault(f"the Dask cluster has had no workers for {self._absence:g} s")
+            if now - advanced > self._longest:
+                raise _fault(f"a task took over {self._longest:g} s; FEDERATED_TIMEOUT allows more")
+
+        tasks = ((VERSION, self._marker, files, partial(function, *call)) for call in calls)
+        try:
+            for result in super().map(_run, tasks, attend):
+                yield result
+                advanced = time.monotonic()
+        except KilledWorker:
+            raise _fault("a task killed every Dask worker that took it; see their logs and memory") from None
+        except (CancelledError, CommClosedError):
+            raise _fault("the connection to the Dask scheduler broke") from None
+
+    def _cluster(self) -> tuple[Any, int]:
+        """The client and the cluster's threads. Those who waited for one attempt share its outcome."""
+        with self._lock:
+            if time.monotonic() - self._counted > _RECOUNT_SECONDS:
+                self._failure = self._recount()
+                self._counted = time.monotonic()
+                if self._failure:
+                    self._hang_up()
+            if self._failure:
+                raise _fault(self._failure)
+            return self._client, self._count
+
+    def _recount(self) -> str:
+        try:
+            if self._client is None or self._client.status != "running":
+                self._hang_up()
+                client = self._client = Client(self._address, timeout=self._answer, set_as_default=False)
+                releases = [
+                    client.sync(client._run_on_scheduler, version, "unpooled", callback_timeout=self._answer),
+                    *client.sync(client._run, version, "unpooled", callback_timeout=self._answer).values(),
+                ]
+                if set(releases) != {VERSION}:
+                    return _OTHER_RELEASE
+            threads = self._client.sync(self._client.scheduler.ncores, callback_timeout=self._answer)
+        except ImportError:
+            return _OTHER_RELEASE
+        except (OSError, CancelledError):
+            return f"the Dask scheduler did not answer within {self._answer:g} s"
+        self._count = sum(threads.values())
+        return ""
+
+    def _hang_up(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            with suppress(OSError):
+                client.close(timeout=1)

@@ -1,0 +1,48 @@
+"""A worker's health check without a port: its event loop keeps a small file fresh."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from unpooled.errors import DeadlineError, LinkError, SettingsError
+
+BEAT_SECONDS = 2
+STALE_SECONDS = 20
+ENLISTED = "enlisted"
+
+
+def beat(path: Path, state: str) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    try:
+        draft.write_text(state, "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise SettingsError(f"FEDERATED_PULSE_PATH: cannot write {path}: {error.strerror}") from None
+
+
+def pulse(
+    file: Annotated[Path, Parameter(env_var="FEDERATED_PULSE_PATH")],
+    /,
+    *,
+    enlisted: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Say whether the worker on this machine is alive and enlisted. Exit with 0 if it is alive.
+
+    Parameters
+    ----------
+    file
+        The worker's pulse file.
+    enlisted
+        Also fail while it is not enlisted. Not for a check that restarts it: that mends no tracker.
+    """
+    try:
+        age, state = time.time() - file.stat().st_mtime, file.read_text("utf-8", "replace")
+    except OSError as error:
+        raise SettingsError(f"FEDERATED_PULSE_PATH: no worker writes {file}: {error.strerror}") from None
+    if age > STALE_SECONDS:
+        raise DeadlineError(f"the worker has had no pulse for {age:.0f} s")
+    if enlisted and not state.startswith(ENLISTED):
+        raise LinkError(f"the worker is alive, but {state}")
+    print(state)
