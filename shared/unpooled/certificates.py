@@ -47,7 +47,7 @@ class Entry(BaseModel):
     pem: str
     revoked: AwareDatetime | None = None
 
-    @cached_property
+    @lazy
     def certificate(self) -> x509.Certificate:
         return x509.load_pem_x509_certificate(self.pem.encode())
 
@@ -231,7 +231,7 @@ class Authority:
         authority._save([])
         return authority
 
-    @cached_property
+    @lazy
     def _key(self) -> ec.EllipticCurvePrivateKey:
         with _reading(self.folder / KEY, f"the unencrypted key of {self.folder / ROOT}") as text:
             key = load_pem_private_key(text, None)

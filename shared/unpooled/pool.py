@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -14,6 +13,7 @@ from unpooled.collectives import Array, BlockingGroup
 from unpooled.errors import AccessError, MismatchError
 from unpooled.fixed import Fixed, limb_range
 from unpooled.identity import Credentials
+from unpooled.lazy import lazy
 from unpooled.masks import Masks
 from unpooled.wire.messages import Model, Signed
 
@@ -117,7 +117,7 @@ class MaskedPool(Pool):
         self.transcript = hashlib.sha256(b"\n".join(received)).digest()
         self._own = own
 
-    @cached_property
+    @lazy
     def _masks(self) -> Masks:
         return Masks(self.group.rank, self._own, [offer.key for offer in self.offers], self.transcript)
 

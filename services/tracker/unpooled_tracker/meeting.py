@@ -1,9 +1,9 @@
 """Carries out a Run's decisions: ranks wait here for each step, and hear of its failure."""
 
 import asyncio
-from functools import cached_property
 
 from unpooled.errors import UnpooledError, UsageError
+from unpooled.lazy import lazy
 from unpooled.wire.link import Link, chunks_in, encode
 from unpooled.wire.messages import Call, Calls
 from unpooled_tracker.reduction import reduce
@@ -26,11 +26,11 @@ class Outcome:
             senders, self._calls = [call.root], [step.calls[call.root]]
         self.chunks = {rank: step.chunks[rank] for rank in senders}
 
-    @cached_property
+    @lazy
     def head(self) -> bytes:
         return encode(Calls(calls=self._calls))
 
-    @cached_property
+    @lazy
     def largest(self) -> int:
         return max(call.size for call in self._calls)
 

@@ -4,7 +4,6 @@ import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.errors import DataError, UsageError
+from unpooled.lazy import lazy
 from unpooled.wire.messages import Model
 
 from .policy import Rules
@@ -71,7 +71,7 @@ class Columns:
     places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
     holders: NDArray[np.bool_]  # (parties, columns)
 
-    @cached_property
+    @lazy
     def _by_key(self) -> dict[str, int]:
         return {name_key(name): place for place, name in enumerate(self.names)}
 

@@ -7,7 +7,6 @@ import tempfile
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ import numpy as np
 import pyarrow
 import xxhash
 from numpy.typing import NDArray
+
+from unpooled.lazy import lazy
 
 _ALIGNMENT = 64
 _DIGEST_BYTES = 16
@@ -38,11 +39,11 @@ class Page:
     def sparse(self) -> bool:
         return "indices" in self.arrays
 
-    @cached_property
+    @lazy
     def values(self) -> NDArray[np.float64]:
         return self.arrays["values"].reshape(-1)
 
-    @cached_property
+    @lazy
     def starts(self) -> NDArray[np.int64]:
         """Where each slot (in a row page, each row) begins in `values`, and where the last one ends."""
         if "starts" in self.arrays:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from unpooled.fixed import LIMB_BITS, Fixed, ratio, root_of_ratio
+from unpooled.lazy import lazy
 from unpooled.pool import with_infinities
 
 from .sorted_scan import Floats, Integers
@@ -36,7 +36,7 @@ class Moments:
         sums = [Fixed(part.carried().limbs.sum(axis=1, keepdims=True), part.low) for part in self.sums]
         return Moments(self.count.sum(keepdims=True), self.infinite.sum(axis=1, keepdims=True), sums)
 
-    @cached_property
+    @lazy
     def _integers(self) -> list[list[int]]:
         """The sum of the p-th powers, in units of `2 ** (p * self._unit)`; the count stands for p = 0."""
         return [self.count.tolist(), *(part.integers() for part in self.sums[1:])]
@@ -51,37 +51,37 @@ class Moments:
     def _finite(self, formula: Callable[..., float], power: int = 2) -> Floats:
         return np.where(self.infinite.any(axis=0), np.nan, self._each(formula, power))
 
-    @cached_property
+    @lazy
     def sum(self) -> Floats:
         return with_infinities(self._each(lambda _, s: ratio(s, 1, self._unit), 1), *self.infinite)
 
-    @cached_property
+    @lazy
     def mean(self) -> Floats:
         return with_infinities(self._each(lambda n, s: ratio(s, n, self._unit), 1), *self.infinite)
 
-    @cached_property
+    @lazy
     def mean_magnitude(self) -> Floats:
         pairs = zip(self.sums[0].integers(), self.count.tolist(), strict=True)
         return np.array([ratio(total, n, self._unit) for total, n in pairs], float)
 
-    @cached_property
+    @lazy
     def sumsq(self) -> Floats:
         finite = self._each(lambda _, __, s2: ratio(s2, 1, 2 * self._unit), 2)
         return np.where(self.infinite.any(axis=0), np.inf, finite)
 
-    @cached_property
+    @lazy
     def variance(self) -> Floats:
         return self._finite(lambda n, s, s2: ratio(n * s2 - s * s, n * (n - 1), 2 * self._unit))
 
-    @cached_property
+    @lazy
     def std(self) -> Floats:
         return self._finite(lambda n, s, s2: root_of_ratio(n * s2 - s * s, n * (n - 1), 2 * self._unit))
 
-    @cached_property
+    @lazy
     def sem(self) -> Floats:
         return self._finite(lambda n, s, s2: root_of_ratio(n * s2 - s * s, n * n * (n - 1), 2 * self._unit))
 
-    @cached_property
+    @lazy
     def cv(self) -> Floats:
         def cv(n: int, s: int, s2: int) -> float:
             if not s:
@@ -90,7 +90,7 @@ class Moments:
 
         return self._finite(cv)
 
-    @cached_property
+    @lazy
     def skewness(self) -> Floats:
         def skewness(n: int, s: int, s2: int, s3: int) -> float:
             third = n * n * s3 - 3 * n * s * s2 + 2 * s**3
@@ -99,7 +99,7 @@ class Moments:
 
         return self._finite(skewness, 3)
 
-    @cached_property
+    @lazy
     def kurtosis(self) -> Floats:
         def kurtosis(n: int, s: int, s2: int, s3: int, s4: int) -> float:
             fourth = n**3 * s4 - 4 * n * n * s * s3 + 6 * n * s * s * s2 - 3 * s**4

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from unpooled.pool import Pool
 from unpooled.replies import Categories
 from unpooled_worker.pages.kinds import owners
 from unpooled_worker.policy import Rules
+from unpooled_worker.unlocked import cached_property
 
 from .bags import Bags
 from .disclosure import FEW_LEVELS, HIDDEN_FOR_POWER, SOME_LEVELS, dominated, hidden_cells
@@ -71,18 +71,18 @@ class Screened:
             self.profile.missing, self.profile.bags.closed
         )
 
-    @cached_property
+    @lazy
     def _cells(self) -> "_Cells":
         return _Cells(self.profile, self.rules, self._nominal, ~self._any_figure.astype(bool))
 
-    @cached_property
+    @lazy
     def _solvable(self) -> Reasons:
         if self._least <= 1:
             return self._any_number
         reason = f"it would give away a value that fewer than {self._least} rows have"
         return first(self._any_number, because(self._cells.guarded, reason))
 
-    @cached_property
+    @lazy
     def _by_power(self) -> dict[int, Reasons]:
         """A moment that is withheld takes the higher ones with it."""
         reasons, by_power = self._solvable, {}
