@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -30,6 +30,7 @@ from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 
 from unpooled.errors import MembershipError, StorageError, UsageError, explain
 from unpooled.identity import Member
+from unpooled.lazy import lazy
 from unpooled.settings import MOST_RANKS, Address
 from unpooled.wire.messages import Name
 
@@ -47,7 +48,7 @@ class Entry(BaseModel):
     pem: str
     revoked: AwareDatetime | None = None
 
-    @lazy
+    @property
     def certificate(self) -> x509.Certificate:
         return x509.load_pem_x509_certificate(self.pem.encode())
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.lazy import lazy
 from unpooled.pool import Pool
 from unpooled.replies import Categories
 from unpooled_worker.pages.kinds import owners
 from unpooled_worker.policy import Rules
-from unpooled_worker.unlocked import cached_property
 
 from .bags import Bags
 from .disclosure import FEW_LEVELS, HIDDEN_FOR_POWER, SOME_LEVELS, dominated, hidden_cells
