@@ -43,7 +43,7 @@ def demo(*, format: Format = "table", stats: bool = False) -> None:
         Show the time, rounds and bytes that it took.
     """
     print(
-        "The data is synthetic: four made-up hospitals, each with its own file and worker.",
+        "The data is synthetic: four made-up hospitals, each with a file and a worker.",
         "They meet at a tracker over mutual TLS, and send it only masked sums.",
         "Their policy is strict, so figures that could single out a patient are withheld.\n",
         sep="\n",

@@ -1,0 +1,3 @@
+from unpooled.cli.app import main
+
+main()

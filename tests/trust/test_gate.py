@@ -1,0 +1,202 @@
+import json
+import subprocess
+import sys
+import time
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import unpooled
+from cluster import cluster
+from unpooled.identity import Credentials
+from unpooled.requests import AnyRequest, Question
+from unpooled.settings import ClientSettings
+from unpooled.wire.dial import dial
+from unpooled.wire.link import Link
+from unpooled.wire.messages import Answer, Ask, Order, Progress, Signed
+from unpooled_worker import audit
+from unpooled_worker.gate import ANALYSES
+from unpooled_worker.policy import KINDS
+
+# What each kind of request needs beyond the dataset. A new kind fails these tests until it is here.
+SAMPLES = {
+    "schema": {},
+    "aggregate": {"statistic": "sum", "whole": True},
+    "per_row": {"statistic": "sum"},
+    "quantile": {"q": [0.5]},
+    "describe": {},
+    "univar": {"types": [1, 2, 2]},
+    "histogram": {},
+    "covariance": {},
+    "glm": {"outcome": {"column": "y"}, "predictors": [{"column": "x"}]},
+    "boost": {"label": "y", "trees": 1},
+}
+REQUESTS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyRequest)}
+
+
+def parts(rows=240):
+    chance = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"x": chance.normal(size=rows), "y": chance.integers(0, 2, rows), "g": np.arange(rows) % 2}
+    )
+    return [table[rank::3] for rank in range(3)]
+
+
+def question(kind, **changes):
+    request = REQUESTS[kind](dataset="data", **SAMPLES[kind])
+    return Question(**{"request": request, "nonce": str(time.time_ns()), "time": time.time()} | changes)
+
+
+def credentials(running, member="analyst"):
+    return Credentials.of(ClientSettings.load(server_address=running.address, **running.members[member]))
+
+
+async def send(running, signed):
+    """As any client might, not only our SDK."""
+    line = await dial(
+        ClientSettings.load(server_address=running.address, **running.members.get("analyst", {}))
+    )
+    try:
+        link = await line.call("Ask")
+        await link.send(
+            Ask(request=signed if isinstance(signed, Signed) else Signed(text=signed.model_dump_json()))
+        )
+        while isinstance(head := (await link.receive())[0], Progress):
+            pass
+        assert isinstance(head, Answer)
+    finally:
+        line.close()
+
+
+def test_every_kind_of_request_is_known_to_the_gate_and_to_these_tests():
+    assert set(KINDS) == ANALYSES.keys() == SAMPLES.keys()
+
+
+async def test_every_kind_is_recorded_at_every_party():
+    async with cluster(parts()) as running:
+        for kind in KINDS:
+            await send(running, question(kind))
+            for rank in range(3):
+                entry = running.audit(rank)[-1]
+                assert (entry["event"], entry["request"]["kind"]) == ("released", kind)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [({"base": "open", "min_rows": 81}, "min_rows"), ({"requests": []}, "does not allow")],
+)
+async def test_every_kind_is_refused_by_one_partys_policy(policy, message):
+    async with cluster(parts(), policy=["open", policy, "open"]) as running:
+        for kind in KINDS:
+            with pytest.raises(unpooled.PolicyError, match=message):
+                await send(running, question(kind))
+        await running.stop(1)
+        assert [entry["event"] for entry in running.audit(1)[1:]] == ["refused"] * len(KINDS)
+
+
+async def test_no_kind_is_released_if_one_party_cannot_record_it():
+    async with cluster(parts()) as running:
+        running.settings[2].audit_path.unlink()
+        running.settings[2].audit_path.mkdir()
+        for kind in KINDS:
+            with pytest.raises(unpooled.StorageError, match="p2: the audit log cannot be written"):
+                await send(running, question(kind))
+
+
+@pytest.mark.parametrize("text", ['{"request": {"kind": "eval", "dataset": "data"}}', "[]", "", "[" * 10**5])
+async def test_what_is_no_request_is_refused(text):
+    async with cluster(parts()) as running:
+        with pytest.raises(unpooled.UsageError, match="malformed"):
+            await send(running, Signed(text=text))
+        assert await running.data.count() == 720
+
+
+async def test_a_request_must_be_an_analysts_own_and_fresh():
+    async with cluster(parts(), tls=True) as running:
+        analyst, text = credentials(running), question("describe").model_dump_json()
+        await send(running, signed := analyst.sign(text))
+        refused = {
+            "replay": signed,
+            "not signed": Signed(text=text),
+            "false signature": signed.model_copy(update={"text": question("schema").model_dump_json()}),
+            "not by an analyst": credentials(running, "p1").sign(question("schema").model_dump_json()),
+            "over a day old": analyst.sign(question("schema", time=time.time() - 10**5).model_dump_json()),
+        }
+        for message, request in refused.items():
+            with pytest.raises(unpooled.AccessError, match=message):
+                await send(running, request)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_a_tracker_that_asks_one_party_something_else_gets_nothing(monkeypatch, tls):
+    async with cluster(parts(), tls=tls) as running:
+        text, expect = question("per_row").model_dump_json(), Link.expect
+        others = [credentials(running).sign(text) if tls else Signed(text=text)]
+
+        async def swapping(link, kind):
+            head = await expect(link, kind)
+            return head.model_copy(update={"request": others.pop()}) if kind is Order and others else head
+
+        monkeypatch.setattr(Link, "expect", swapping)
+        await running.stop(1)
+        await running.start(1)
+        with pytest.raises(unpooled.AccessError, match="not asked the same"):
+            await running.data.sum()
+        await running.stop_all()
+        assert not any(entry["event"] == "released" for rank in range(3) for entry in running.audit(rank))
+
+
+async def test_the_log_says_who_got_what_from_which_data():
+    async with cluster(parts(), policy="strict", tls=True) as running:
+        least = await running.data.min(0)
+        parts(300)[1].to_csv(running.folder / "data-p1.csv", index=False)
+        await running.data.count(0)
+        started, first, second = audit.read(running.settings[1].audit_path)
+        assert running.settings[1].audit_path.stat().st_mode & 0o077 == 0
+    assert started["policy"]["min_count"] == 11
+    assert (first["analyst"], first["request"]["statistic"]) == ("analyst", "min")
+    assert first["released"]["values"] == [None, 0, 0]
+    assert first["released"]["head"]["withheld"] == least.withheld
+    assert first["data"]["data"] != second["data"]["data"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "line"),
+    [
+        (lambda lines: [lines[0], lines[1].replace("refused", "released"), lines[2]], 2),
+        (lambda lines: lines[1:], 1),
+        (lambda lines: [lines[0], lines[2], lines[1]], 2),
+        (lambda lines: [*lines, lines[2]], 4),
+        (lambda lines: [*lines[:2], lines[2][:-9]], 3),
+    ],
+)
+def test_an_edited_log_does_not_verify(tmp_path, edit, line):
+    path = tmp_path / "log.jsonl"
+    for event in ("started", "refused", "released"):
+        audit.AuditLog(path).write(event, analyst="a\x1b[2Jb")
+    assert len(list(audit.read(path))) == 3
+    path.write_text("".join(edit(path.read_text().splitlines(keepends=True))))
+    with pytest.raises(unpooled.StorageError, match=f"line {line}:"):
+        list(audit.read(path))
+
+
+def test_the_audit_command(tmp_path):
+    def run(*more):
+        command = [sys.executable, "-m", "unpooled", "audit", path, *more]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+    path = tmp_path / "log.jsonl"
+    audit.AuditLog(path).write("refused", analyst="a\x1b[2Jb", request={"kind": "describe"}, reason="too few")
+    shown = run()
+    assert shown.returncode == 0 and "refused: too few" in shown.stdout and "\x1b" not in shown.stdout
+    assert json.loads(run("--format", "json").stdout)["hash"] in shown.stdout
+    path.write_text(path.read_text().replace("few", "old"))
+    assert run().returncode == 1
+
+
+async def test_a_worker_needs_a_log_of_its_own(tmp_path):
+    with pytest.raises(unpooled.StorageError, match="another worker is writing"):
+        async with cluster(parts(), audit_path=tmp_path / "shared.jsonl"):
+            pass

@@ -1,0 +1,135 @@
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import unpooled
+from cluster import cluster
+from unpooled.masks import Masks
+from unpooled.pool import MaskedPool
+
+
+def parts():
+    chance = np.random.default_rng(8)
+    table = pd.DataFrame({"weight": chance.normal(70, 9, 333), "smoker": chance.integers(0, 2, 333)})
+    table["ward"] = chance.choice(["cardiology", "neurology", "obstetrics"], 333, p=[0.6, 0.3, 0.1])
+    table["name"] = [f"patient-{n}" for n in range(333)]
+    table.loc[[5, 200], "ward"] = "isolation-room"
+    return [table[:77], table[77:190], table[190:]]
+
+
+class Wiretap:
+    """A relay in front of the tracker that keeps every byte, both ways."""
+
+    def __init__(self):
+        self.streams = []
+
+    @asynccontextmanager
+    async def __call__(self, address):
+        async def copy(reader, writer):
+            self.streams.append(seen := bytearray())
+            with suppress(OSError):
+                while data := await reader.read(1 << 16):
+                    seen += data
+                    writer.write(data)
+            writer.close()
+
+        async def relay(reader, writer):
+            far_reader, far_writer = await asyncio.open_connection(*address.split(":"))
+            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+        server = await asyncio.start_server(relay, "127.0.0.1")
+        self.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        yield self.address
+        server.close()
+
+
+def windows(data, size, step=1):
+    return {bytes(data[at : at + size]) for at in range(0, len(data) - size + 1, step)}
+
+
+async def tapped_describe(monkeypatch):
+    """The result, the tracker's bytes, every part and total before masking, and what was sent instead."""
+    tap, plain, sent = Wiretap(), [], []
+    add, hide = MaskedPool.sum, Masks.hide
+
+    def noted(log, array):
+        log.append(array.tobytes())
+        return array
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MaskedPool, "sum", lambda pool, part: noted(plain, add(pool, noted(plain, part))))
+        patch.setattr(Masks, "hide", lambda masks, part: noted(sent, hide(masks, part)))
+        async with (
+            cluster(parts(), policy="strict", via=tap) as _,
+            unpooled.connect(server_address=tap.address) as federation,
+        ):
+            described = await (await federation.dataset("data")).describe()
+    return described, b"".join(tap.streams), plain, sent
+
+
+def leaks(described, seen, plain):
+    """What the tracker saw of the parties' numbers and labels, apart from the released result."""
+    released = {
+        value for column in described.columns.values() for value in column.values() if type(value) is float
+    }
+    weights = [part["weight"] for part in parts()]
+    numbers = {*pd.concat(weights), *(w.sum() for w in weights), *(w.mean() for w in weights)} - released
+    secrets = {
+        "values": {np.float64(v).tobytes() for v in numbers}
+        | {repr(float(v))[:12].encode() for v in numbers},
+        "labels": {b"isolation", b"obstetrics", b"patient-"},
+        "sums": {w for array in plain for w in windows(array, 32, 8) if len(set(w)) > 4},
+    }
+    seen_windows = windows(seen, 32)
+    return {
+        kind
+        for kind, items in secrets.items()
+        if (items & seen_windows if kind == "sums" else any(item in seen for item in items))
+    }
+
+
+async def test_the_tracker_sees_only_the_released_result(monkeypatch):
+    described, seen, plain, sent = await tapped_describe(monkeypatch)
+    assert described["ward"]["levels"].keys() == {"cardiology", "neurology"}
+    assert b"cardiology" in seen and np.float64(described["weight"]["mean"]).tobytes() in seen
+    assert sum(part[:16] in seen for part in sent) > 0.9 * len(sent)  # a frame's header may cut a few
+    assert leaks(described, seen, plain) == set()
+    # Counts are mostly zeros, and masked ones must not show even that.
+    assert bytes(24) in b"".join(plain) and bytes(8) not in b"".join(sent)
+
+    again, _, _, sent_again = await tapped_describe(monkeypatch)
+    assert again.to_dict() == described.to_dict()
+    assert not windows(b"".join(sent), 8, 8) & windows(b"".join(sent_again), 8, 8)
+
+    monkeypatch.setattr("unpooled.masks._apply", lambda *_, **__: None)
+    unmasked, seen, plain, _ = await tapped_describe(monkeypatch)
+    assert repr(unmasked.to_dict()) == repr(described.to_dict())
+    assert "sums" in leaks(unmasked, seen, plain)  # so the search above can find a leak
+
+
+def test_the_tracker_and_all_but_two_parties_learn_only_those_twos_sum():
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    from unpooled.masks import _apply
+
+    keys = [X25519PrivateKey.generate() for _ in range(3)]
+    masks = [
+        Masks(r, key, [k.public_key().public_bytes_raw() for k in keys], b"request")
+        for r, key in enumerate(keys)
+    ]
+    values = [np.full(50, rank + 1, np.uint64) for rank in range(3)]
+    sent = [mask.hide(part) for mask, part in zip(masks, values, strict=True)]
+    assert not (sum(sent)[:50] == 6).any()
+    for rank in (1, 2):  # rank 0 takes off every mask that it knows
+        _apply(masks[0]._pairs[rank][0], 0, sent[rank], subtract=False)
+        assert not (sent[rank][:50] == rank + 1).any()
+    assert ((sent[1] + sent[2])[:50] == 5).all()
+
+
+@pytest.mark.parametrize("rows", [255, 256, 65535, 65536])
+async def test_counts_do_not_overflow_their_width(rows):
+    async with cluster(np.array_split(np.full(rows, 2.5), 2)) as running:
+        assert (await running.data.describe())["c1"]["median"] == 2.5
