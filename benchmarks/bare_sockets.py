@@ -7,6 +7,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def _buffer(size: int, slot: int) -> Array:
     return np.empty(size // 8)
 
 
-def _fill(line: socket.socket, buffer: Array | bytearray) -> None:
+def _fill(line: socket.socket, buffer: Any) -> None:
     rest = memoryview(buffer).cast("B")
     while rest:
         if not (size := line.recv_into(rest)):
@@ -57,11 +58,14 @@ class Rank:
         """The root of a broadcast is rank 0."""
         head = _HEAD.pack(METHODS.index(method), data.nbytes)
         body = data.data if _sends(method, self.rank) else memoryview(b"")
-        for part in [head + body] if body.nbytes < _SMALL else [head, body]:
-            self._line.sendall(part)
+        if body.nbytes < _SMALL:
+            self._line.sendall(head + body)
+        else:
+            self._line.sendall(head)
+            self._line.sendall(body)
         count = len(_replies(method, self.rank, [data] * self._world_size))
         parts = [_buffer(data.nbytes, slot) for slot in range(count)]
-        for part in parts or [bytearray(1)]:
+        for part in parts or [_buffer(8, 0)]:
             _fill(self._line, part)
         return parts
 
@@ -77,7 +81,7 @@ def _replies(method: str, rank: int, parts: list[Array]) -> list[Array]:
 
 
 def _hub() -> None:
-    lines = {}
+    lines: dict[int, socket.socket] = {}
     with socket.create_server(("127.0.0.1", int(_setting("SERVER_ADDRESS").split(":")[1]))) as server:
         while len(lines) < int(_setting("WORLD_SIZE")):
             with suppress(OSError):  # a probe of whether the hub is up
@@ -92,8 +96,8 @@ def _hub() -> None:
         return _buffer(size, rank)
 
     def give(rank: int) -> None:
-        for part in _replies(method, rank, parts) or [b"."]:
-            lines[rank].sendall(part)
+        for part in _replies(method, rank, parts) or [_buffer(8, 0)]:
+            lines[rank].sendall(part.data)
 
     while True:
         for line in lines.values():

@@ -26,7 +26,7 @@ async def obey(call: Caller) -> None:
         for _ in range(int(rounds)):
             parts = await call(method, data)
         seconds = (time.perf_counter() - start) / int(rounds)
-        due = {
+        due: dict[str, list[float]] = {
             "allreduce": [WORLD_SIZE * (WORLD_SIZE + 1) / 2],
             "allgather": [other + 1 for other in range(WORLD_SIZE) if other != RANK],
             "broadcast": [1] if RANK else [],

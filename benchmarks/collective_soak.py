@@ -89,9 +89,9 @@ async def _abandon(tracker: harness.Service) -> None:
             if done in (2000, 6000, 10_000):
                 size = harness.megabytes(tracker.process.pid, "VmRSS")
                 print(f"after {done} cancelled and {done} refused calls to each service: {size:.1f} MB")
-        assert await asyncio.gather(first.allreduce(1), second.allreduce(2)) == [3, 3]
+        assert all(total == 3 for total in await asyncio.gather(first.allreduce(1), second.allreduce(2)))
     for pipe in [await _xgboost_call(line.connection, rank, b"ok") for rank in (0, 1)]:
-        assert await pipe.receive(9) == fields.prefix(1, 4) + b"okok"
+        assert bytes(await pipe.receive(9) or b"") == fields.prefix(1, 4) + b"okok"
     print("the same connections still work")
     line.close()
 

@@ -13,14 +13,8 @@ import unpooled
 from unpooled.wire.messages import CHUNK_BYTES
 from unpooled_tracker import collect
 
-UFUNCS = {
-    "sum": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+UFUNCS |= {op: getattr(np, f"bitwise_{op}") for op in ("and", "or", "xor")}
 OPERATIONS = {
     **dict.fromkeys(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", ">i4"], tuple(UFUNCS)),
     **dict.fromkeys(["f2", "f4", "f8", "g", ">f8"], ("sum", "min", "max")),
