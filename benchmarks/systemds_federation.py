@@ -1,4 +1,4 @@
-"""Times SystemDS 3.4.0 on the same CSV shards: a worker JVM for each, and a coordinator for each operation."""
+"""Times SystemDS 3.4.0 on the same CSV shards: a worker JVM for each, started anew for each operation."""
 
 import json
 import os

@@ -197,8 +197,12 @@ import os, pathlib, sys
 from unpooled_worker.engine import Engine
 from unpooled_worker.pages.cache import CachedSource
 from unpooled_worker.sources import Source
-sys.addaudithook(lambda event, facts: event == "os.rename" and str(facts[1]).endswith("4") and os.kill(os.getpid(), 9))
-CachedSource(Source.at({str(path)!r}), pathlib.Path({str(tmp_path / "cache")!r}), 100, Engine(1)).start().result()
+def die(event, facts):
+    if event == "os.rename" and str(facts[1]).endswith("columns.000004"):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(die)
+path = pathlib.Path({str(path)!r})
+CachedSource(Source.at(path), path.parent / "cache", 100, Engine(1)).start().result()
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == -signal.SIGKILL
     assert page_files(tmp_path / "cache")

@@ -123,7 +123,7 @@ async def test_the_tail_rule_at_its_edge():
 
 
 def test_no_rare_count_follows_from_what_is_shown():
-    """Whoever knows the number of levels and the total cannot tell tables with different rare counts apart."""
+    """Even with the number of levels and the total, tables with different rare counts look alike."""
     rarest = {}
     for counts in itertools.combinations_with_replacement(range(1, 70), 3):
         hidden = hidden_cells(counts, 11)
