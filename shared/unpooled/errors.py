@@ -34,6 +34,18 @@ class PolicyError(UnpooledError):
     """A party's policy refuses the request."""
 
 
+class CollinearityError(UnpooledError):
+    """A term of a model is a combination of the others."""
+
+
+class SeparationError(UnpooledError):
+    """A model predicts some rows perfectly, so an estimate has no finite value."""
+
+
+class ConvergenceError(UnpooledError):
+    """A model's fit did not settle."""
+
+
 class AccessError(UnpooledError):
     """A certificate, role or signature does not allow this."""
 

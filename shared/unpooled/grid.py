@@ -150,6 +150,19 @@ def pandas() -> Any:
     return pandas
 
 
+def frame(grid: Grid) -> Any:
+    """A DataFrame that is indexed by the grid's keys, with NaN for what is withheld."""
+    rows = [[math.nan if isinstance(cell, Withheld | None) else cell for cell in row] for row in grid.rows]
+    keys = [row[0] if grid.keys == 1 else tuple(row[: grid.keys]) for row in rows]
+    table = pandas().DataFrame([row[grid.keys :] for row in rows], columns=grid.heads[grid.keys :])
+    return table.set_axis(pandas().Index(keys).set_names([*grid.heads[: grid.keys]]))
+
+
+def p_value(p: Cell) -> Cell:
+    """As journals print it."""
+    return ("<0.001" if p < 0.001 else f"{p:.3f}") if isinstance(p, float) and p == p else p
+
+
 class Shown:
     """A result that prints, and shows in a notebook, as its grids."""
 

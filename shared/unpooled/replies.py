@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from unpooled.terms import Label as Label
 from unpooled.wire.messages import Model
 
-Label = str | int | float
 Withheld = dict[str, dict[str, str]]  # column, statistic, reason
 Head = TypeVar("Head", bound=Model, covariant=True)
 
@@ -45,6 +45,42 @@ class Figures(Model):
     withheld: Withheld = Field(default_factory=dict)
     nominal: dict[str, Categories] = Field(default_factory=dict)
     ordinal: list[str] = Field(default_factory=list)
+    # With `by`: its titles, and each group's labels and own head. Their matrices follow one another.
+    by: list[str] = Field(default_factory=list)
+    groups: "list[tuple[tuple[Label, ...], Figures]]" = Field(default_factory=list)
+
+
+class Bars(Model):
+    """Bin i holds the values from edge i up to edge i + 1. A count that is None is withheld."""
+
+    edges: list[float] = Field(default_factory=list)
+    counts: list[int | None] = Field(default_factory=list)
+    withheld: str | None = None
+
+
+class Binned(Model):
+    columns: dict[str, Bars]
+
+
+class Pairs(Model):
+    """Heads three matrices: a figure for each pair of columns, its rows, and its place in `reasons`."""
+
+    columns: list[str]
+    reasons: list[str]  # the first is ""
+
+
+class Fitted(Model):
+    """Heads a model's estimates, and then their standard errors."""
+
+    outcome: str
+    terms: list[str]
+    reference: dict[str, Label]
+    rows: int
+    incomplete: int
+    deviance: float
+    null_deviance: float
+    log_likelihood: float
+    iterations: int
 
 
 class Rows(Model):

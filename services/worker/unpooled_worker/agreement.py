@@ -32,6 +32,7 @@ class Agreement:
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
     slots: NDArray[np.int64]
     labels: list[list[str] | None]  # for each column, what its codes stand for; None if too many
+    per_party: bool  # whether this party lets its own figures be shown
 
     @classmethod
     def reach(cls, pool: MaskedPool, parties: list[str], shard: Shard, policy: Policy) -> Self:
@@ -81,6 +82,7 @@ class Agreement:
             first_row=(own.row_range or (0, 0))[0],
             slots=slots,
             labels=labels,
+            per_party=policy.per_party,
         )
 
 

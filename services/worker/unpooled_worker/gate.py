@@ -38,6 +38,10 @@ ANALYSES = {
     "quantile": "stats.tables:QUANTILE",
     "describe": "stats.tables:DESCRIBE",
     "univar": "stats.tables:UNIVAR",
+    "histogram": "study.histograms:HISTOGRAM",
+    "covariance": "study.covariance:COVARIANCE",
+    "glm": "study.glm:GLM",
+    "boost": "boost.training:BOOST",
 }
 _FRESH_SECONDS = 86400
 _MOST_NONCES = 1 << 16
@@ -126,9 +130,10 @@ class Gate:
             if name not in known or any(other.agreements[number] != known[name].id for other in notes):
                 known[name] = self._agreements[name] = Agreement.reach(pool, parties, shard, self._policy)
 
-        job = Job(pool, {name: Data(known[name], shard, watch) for name, shard in shards.items()})
+        datasets = {name: Data(known[name], shard, watch) for name, shard in shards.items()}
+        job = Job(pool, datasets, lambda event, **facts: self._audit.write(event, **entry, **facts))
         steps = analysis(request.kind)
-        with _blaming(self.party):
+        with _blaming(self.party), job.cleanup:
             return steps.compute(request, job, steps.screen(request, job))
 
     def _admit(self, signed: Signed, credentials: Credentials | None, entry: dict[str, Any]) -> Request:

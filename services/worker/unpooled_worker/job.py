@@ -1,7 +1,8 @@
 """What an analysis works with, and the two steps that every analysis has."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -45,6 +46,8 @@ class Data:
 class Job:
     pool: MaskedPool
     datasets: dict[str, Data]  # in the order of the request's `datasets`
+    record: Callable[..., None]  # logs an event and its facts: first, for any figure that progress will show
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the request ends
 
     @property
     def data(self) -> Data:

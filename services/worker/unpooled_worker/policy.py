@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, StrictBool, StrictInt, ValidationError, field_validator
+from pydantic import AfterValidator, Field, StrictBool, StrictInt, ValidationError, field_validator
 
 from unpooled.errors import PolicyError, SettingsError, explain
 from unpooled.requests import AnyRequest, Request
+from unpooled.terms import Edges
 from unpooled.wire.messages import Model
 
 from .sources.model import MOST_LABELS
@@ -26,6 +27,19 @@ class Strictest:
 
 Minimum = Annotated[StrictInt, Field(ge=0, le=10**9), Strictest(max)]
 Permission = Annotated[StrictBool, Strictest(all)]
+DeclaredBins = dict[Annotated[str, AfterValidator(name_key)], Edges] | None
+
+
+def _common_bins(parties: list[DeclaredBins]) -> DeclaredBins:
+    """The edges that all declare. A party with None, as under `open`, accepts any."""
+    stated = [bins for bins in parties if bins is not None]
+    if not stated:
+        return None
+    common = {
+        name: tuple(edge for edge in edges if all(edge in bins.get(name, ()) for bins in stated))
+        for name, edges in stated[0].items()
+    }
+    return {name: edges for name, edges in common.items() if edges}
 
 
 class Rules(Model):
@@ -41,6 +55,11 @@ class Rules(Model):
         StrictInt, Field(ge=0), Strictest(lambda steps: math.lcm(*filter(None, steps)) * any(steps))
     ] = 5
     per_row: Permission = False
+    per_party: Permission = False
+    min_incomplete: Minimum = 3
+    rows_per_parameter: Minimum = 10
+    bins: Annotated[DeclaredBins, Strictest(_common_bins)] = Field(default_factory=dict)
+    boosting: Permission = False
 
     @classmethod
     def strictest(cls, parties: Sequence["Rules"]) -> Self:
@@ -60,6 +79,11 @@ _OPEN = {
     "dominance": 1.0,
     "quantile_step": 0,
     "per_row": True,
+    "per_party": True,
+    "min_incomplete": 0,
+    "rows_per_parameter": 0,
+    "bins": None,
+    "boosting": True,
     "fixed_roster": False,
 }
 

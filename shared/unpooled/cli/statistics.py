@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from unpooled.cli.asking import Format, analysis_flags, ask, names, show
+from unpooled.cli.picking import ByFlag, WhereFlag, picked
 from unpooled.errors import UsageError
 from unpooled.grid import Grid, Shown
 from unpooled.requests import Statistic
@@ -17,7 +18,7 @@ Columns = Annotated[str | None, Parameter(help="Only these columns, with commas 
 As = Annotated[Format, Parameter(help="How to print the result.")]
 
 
-def _numbers(text: str, flag: str) -> list[float]:
+def numbers(text: str, flag: str) -> list[float]:
     try:
         return [float(word) for word in re.split(r"[\s,;]+", text.strip())]
     except ValueError:
@@ -26,7 +27,13 @@ def _numbers(text: str, flag: str) -> list[float]:
 
 @analysis_flags
 def describe(
-    *files: Files, nominal: str | None = None, columns: Columns = None, format: As = "table", **options: Any
+    *files: Files,
+    nominal: str | None = None,
+    columns: Columns = None,
+    where: WhereFlag = None,
+    by: ByFlag = None,
+    format: As = "table",
+    **options: Any,
 ) -> None:
     """Summarise every column of the pooled table. JSON and CSV have more figures than the table.
 
@@ -35,7 +42,7 @@ def describe(
     nominal
         Numeric columns that hold categories, with commas between them.
     """
-    asked: dict[str, Any] = {"nominal": names(nominal) or (), "columns": names(columns)}
+    asked: dict[str, Any] = {"nominal": names(nominal) or (), "columns": names(columns), **picked(where, by)}
     show(ask(files, options, lambda data: data.describe(**asked)), format)
 
 
@@ -58,6 +65,8 @@ def aggregate(
     *files: Files,
     per: Literal["column", "row"] | None = None,
     columns: Columns = None,
+    where: WhereFlag = None,
+    by: ByFlag = None,
     format: As = "table",
     **options: Any,
 ) -> None:
@@ -71,8 +80,11 @@ def aggregate(
         One figure for each column or each row, instead of one in all.
     """
     axis = {None: None, "column": 0, "row": 1}[per]
-    result = ask(files, options, lambda data: data.aggregate(statistic, axis, columns=names(columns)))
-    show(result if per else _Whole(statistic, result), format)
+    asked = picked(where, by)
+    result = ask(
+        files, options, lambda data: data.aggregate(statistic, axis, columns=names(columns), **asked)
+    )
+    show(result if per or by else _Whole(statistic, result), format)
 
 
 @analysis_flags
@@ -80,6 +92,8 @@ def quantile(
     *files: Files,
     q: Annotated[str, Parameter(name=["--q", "-q"])] = "0.25,0.5,0.75",
     columns: Columns = None,
+    where: WhereFlag = None,
+    by: ByFlag = None,
     format: As = "table",
     **options: Any,
 ) -> None:
@@ -90,12 +104,20 @@ def quantile(
     q
         Numbers from 0 to 1, with commas between them.
     """
-    shares = _numbers(q, "--q")
-    show(ask(files, options, lambda data: data.quantile(shares, columns=names(columns))), format)
+    shares, asked = numbers(q, "--q"), picked(where, by)
+    show(ask(files, options, lambda data: data.quantile(shares, columns=names(columns), **asked)), format)
 
 
 @analysis_flags
-def univar(*files: Files, types: str, columns: Columns = None, format: As = "table", **options: Any) -> None:
+def univar(
+    *files: Files,
+    types: str,
+    columns: Columns = None,
+    where: WhereFlag = None,
+    by: ByFlag = None,
+    format: As = "table",
+    **options: Any,
+) -> None:
     """Compute SystemDS's 17 univariate statistics for each column.
 
     Parameters
@@ -107,5 +129,5 @@ def univar(*files: Files, types: str, columns: Columns = None, format: As = "tab
         listed = types if re.fullmatch(r"[\d\s.,;-]*", types) else Path(types).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise UsageError(f"--types: neither codes nor a readable file ({error})") from None
-    codes = _numbers(listed, "--types")
-    show(ask(files, options, lambda data: data.univar(codes, columns=names(columns))), format)
+    codes, asked = numbers(listed, "--types"), picked(where, by)
+    show(ask(files, options, lambda data: data.univar(codes, columns=names(columns), **asked)), format)

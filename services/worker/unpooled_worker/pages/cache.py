@@ -23,6 +23,7 @@ from unpooled_worker.engine import Engine, outcome
 from unpooled_worker.sources import Source
 
 from .page import Damaged, forget, stamp, write
+from .scratch import sweep
 from .shard import MANIFEST, Shard, Watch, build, storing
 
 FORMAT = 1
@@ -94,6 +95,7 @@ class CachedSource:
             folder = self._home / state
             with storing(), self._exclusive():
                 self._retire_all_but(folder)
+                sweep(folder)
                 try:
                     shard = Shard.open(self.source, folder, self._engine)
                 except Damaged:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,9 +69,15 @@ def _without_zeros(page: Page, **arrays: NDArray[Any]) -> Arrays:
     return {name: array if kept.all() else array[kept] for name, array in arrays.items()} | {"starts": starts}
 
 
-def _sorted(page: Page) -> Arrays:
-    ragged = "starts" in page.arrays
-    values = page.values[_order(page)] if ragged else np.sort(page.arrays["values"]).reshape(-1)
+def sort_runs(page: Page) -> Arrays:
+    if "starts" not in page.arrays:
+        values = np.sort(page.arrays["values"]).reshape(-1)
+    elif len(page.values) < 16 * len(page.starts):
+        values = page.values[_order(page)]
+    else:  # runs that are long enough to repay a call each
+        values = page.values.copy()
+        for begin, end in pairwise(page.starts.tolist()):
+            values[begin:end].sort()
     return _without_zeros(page, values=values)
 
 
@@ -83,6 +90,6 @@ def _sorted_with_rows(page: Page) -> Arrays:
 COLUMNS = Kind("columns")  # values (slots, rows), or CSC
 ROWS = Kind("rows", _by_row)  # values (rows, slots), or CSR
 # Each slot's values in order, without NaN and without 0: summaries count those, for dense and sparse alike.
-SORTED = Kind("sorted", _sorted)
+SORTED = Kind("sorted", sort_runs)
 # The same with each value's row in `indices`. It takes ten times as long to build, so it is apart.
 SORTED_WITH_ROWS = Kind("sorted-rows", _sorted_with_rows)

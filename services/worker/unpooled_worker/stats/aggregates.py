@@ -45,13 +45,14 @@ def _compute(request: Aggregate, job: Job, cleared: tuple[Sheet, Figure]) -> Rep
     agreed, columns = job.data.agreed, sheet.screened.profile.moments
     whole = Moments(
         columns.count * ~agreed.columns.text[sheet.columns], columns.infinite, columns.sums
-    ).whole()
+    ).whole(sheet.groups)
     if agreed.split == "columns":
         spans = [power_span(agreed.span, power) for power in POWERS[: len(whole.sums)]]
         counts, sums = job.pool.sum_exact(np.array([whole.count, *whole.infinite]), whole.sums, spans)
         whole = Moments(counts[0], counts[1:], sums)
     head = Figures(rows=agreed.rows, columns=[""], places=[0])
-    return Reply(head, getattr(whole, _moment(request)).astype(float), joint=True)
+    values = getattr(whole, _moment(request)).astype(float)
+    return Reply(sheet.heading([head] * sheet.groups), values, joint=True)
 
 
 AGGREGATE = Analysis(_screen, _compute)

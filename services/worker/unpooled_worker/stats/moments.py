@@ -31,10 +31,14 @@ class Moments:
     infinite: Integers  # (2, columns): how many are +inf, and -inf
     sums: list[Fixed]  # of |x|, x, x², ..., over the finite values
 
-    def whole(self) -> "Moments":
-        """Of all the columns as one."""
-        sums = [Fixed(part.carried().limbs.sum(axis=1, keepdims=True), part.low) for part in self.sums]
-        return Moments(self.count.sum(keepdims=True), self.infinite.sum(axis=1, keepdims=True), sums)
+    def whole(self, groups: int = 1) -> "Moments":
+        """Of all the columns as one, or of each of some equal runs of them."""
+
+        def total(part: Integers) -> Integers:
+            return np.asarray(part.reshape(*part.shape[:-1], groups, len(self.count) // groups).sum(axis=-1))
+
+        sums = [Fixed(total(part.carried().limbs), part.low) for part in self.sums]
+        return Moments(total(self.count), total(self.infinite), sums)
 
     @lazy
     def _integers(self) -> list[list[int]]:

@@ -100,6 +100,17 @@ class Screened:
             by_power[power] = reasons
         return by_power
 
+    @property
+    def level_sizes(self) -> Integers:
+        """How many levels each column has, or 0 where they are too many to have been counted."""
+        return np.asarray(self._cells.sizes * ~self._cells.levels.too_many)
+
+    @property
+    def could_group(self) -> Flags:
+        """The columns with so few levels, or with none so rare, that their products are figures by group."""
+        sizes = self.level_sizes
+        return np.asarray((sizes > 1) & ((sizes <= FEW_LEVELS) | (self._cells.hidden == 0)))
+
     def moment_reasons(self, name: str) -> Reasons:
         return self._by_power[POWER_OF[name]]
 

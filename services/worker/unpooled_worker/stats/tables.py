@@ -7,8 +7,10 @@ import numpy as np
 
 from unpooled.errors import UsageError
 from unpooled.replies import FIGURES, UNIVAR_ROWS, Categories, Figures, Layout, Reply, Withheld
-from unpooled.requests import Describe, Quantile, Request, Schema, Univar
+from unpooled.requests import Describe, Grouped, Quantile, Schema, Univar
 from unpooled_worker.job import Analysis, Job
+from unpooled_worker.study.grouping import Grouping
+from unpooled_worker.study.guarded import screen_groups
 
 from .bags import Bags
 from .moments import POWER_OF, standard_errors
@@ -24,11 +26,18 @@ class Sheet:
     columns: Integers
     places: Integers  # among the asked
     screened: Screened
+    grouping: Grouping | None = None  # with it, the columns and places repeat for each group
 
     @classmethod
-    def of(cls, request: Request, job: Job, highest: int, nominal: Flags | None = None) -> Self:
+    def of(cls, request: Grouped, job: Job, highest: int, nominal: Flags | None = None) -> Self:
         agreed = job.data.agreed
         asked = agreed.columns.find(request.columns)
+        if request.where or request.by:
+            grouping = Grouping.of(job, request.where, request.by)
+            screened, groups = screen_groups(grouping, asked, highest, nominal), len(grouping.keys)
+            return cls(
+                job, np.tile(asked, groups), np.tile(np.arange(len(asked)), groups), screened, grouping
+            )
         own = agreed.columns.holders[job.pool.group.rank, asked] | (agreed.split != "columns")
         bags = Bags.of(job.data, asked[own])
         screened = Screened(
@@ -36,27 +45,52 @@ class Sheet:
         )
         return cls(job, asked[own], np.flatnonzero(own), screened)
 
+    @property
+    def groups(self) -> int:
+        return len(self.grouping.keys) if self.grouping else 1
+
+    def heading(self, heads: list[Figures]) -> Figures:
+        """One head for those of all the groups."""
+        if not self.grouping:
+            return heads[0]
+        sizes = self.grouping.per_group(self.grouping.sizes).tolist()
+        heads = [head.model_copy(update={"rows": size}) for head, size in zip(heads, sizes, strict=True)]
+        if not self.grouping.titles:
+            return heads[0]
+        groups = [*zip(self.grouping.keys, heads, strict=True)]
+        return Figures(rows=sum(sizes), columns=[], places=[], by=self.grouping.titles, groups=groups)
+
     def reply(
         self,
         figures: list[tuple[str, Figure]],
         categories: dict[int, tuple[Categories, dict[str, str]]] | None = None,
     ) -> Reply[Figures]:
-        agreed, categories = self.job.data.agreed, categories or {}
-        names = [agreed.columns.names[column] for column in self.columns.tolist()]
+        size = len(self.columns) // self.groups
+        parts = [range(group * size, (group + 1) * size) for group in range(self.groups)]
+        head = self.heading([self._head(part, figures, categories or {}) for part in parts])
+        values = np.array([figure.values for _, figure in figures]).reshape(len(figures), self.groups, size)
+        return Reply(head, values.swapaxes(0, 1), joint=self.job.data.agreed.split != "columns")
+
+    def _head(
+        self,
+        part: range,
+        figures: list[tuple[str, Figure]],
+        categories: dict[int, tuple[Categories, dict[str, str]]],
+    ) -> Figures:
+        agreed, own = self.job.data.agreed, slice(part.start, part.stop)
+        names = [agreed.columns.names[column] for column in self.columns[own].tolist()]
+        categories = {at - part.start: categories[at] for at in part if at in categories}
         withheld: Withheld = {names[at]: reasons for at, (_, reasons) in categories.items() if reasons}
         for statistic, figure in figures:
-            for at in np.flatnonzero(figure.withheld).tolist():
-                withheld.setdefault(names[at], {})[statistic] = figure.reasons[at]
-        head = Figures(
+            for at in np.flatnonzero(figure.withheld[own]).tolist():
+                withheld.setdefault(names[at], {})[statistic] = figure.reasons[part.start + at]
+        return Figures(
             rows=agreed.rows,
             columns=names,
-            places=self.places.tolist(),
+            places=self.places[own].tolist(),
             withheld=withheld,
             nominal={names[at]: found for at, (found, _) in categories.items()},
             ordinal=[names[at] for at in categories if agreed.columns.types[self.columns[at]] == "ordinal"],
-        )
-        return Reply(
-            head, np.array([figure.values for _, figure in figures]), joint=agreed.split != "columns"
         )
 
 
