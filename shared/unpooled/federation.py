@@ -122,7 +122,7 @@ class Federation:
     async def _connected(self) -> Line:
         """All who wait share one attempt, and so one deadline."""
         if not self._closed:
-            if self._line and not self._line.connection.lost.done():
+            if self._line and not self._line.connection.transport.is_closing():
                 return self._line
             if self._dialling is None or self._dialling.done():
                 self._dialling = asyncio.create_task(self._dial())
@@ -137,7 +137,7 @@ class Federation:
             from unpooled.identity import Credentials  # cryptography is slow to import
 
             self._credentials = Credentials.of(self._settings)
-        self._line = await dial(self._settings)
+        self._line = await dial(self._settings, again=self._line is not None)
         return self._line
 
     def _close(self) -> None:

@@ -1,6 +1,7 @@
 """Puts the tracker's services on one port."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -82,6 +83,10 @@ def serve(settings: TrackerSettings, listening: Callable[[Address], object] = la
     async def main(stop: asyncio.Event) -> None:
         async with tracker(settings) as address:
             log("listening", address=str(address), world_size=settings.world_size, tls=settings.uses_tls)
+            # A closed connection is a cycle that holds large buffers until a full collection. With the
+            # modules' objects set aside, those are cheap enough to be frequent.
+            gc.freeze()
+            gc.set_threshold(700, 10, 1)
             listening(address)
             await stop.wait()
 

@@ -33,15 +33,17 @@ def _fault(what: str) -> StorageError:
     return StorageError(f"FEDERATED_DASK_SCHEDULER: {what}")
 
 
-_OTHER_RELEASE = f"the Dask scheduler and every Dask worker need unpooled {VERSION} installed"
-
-
 def _look(path: Path) -> tuple[int, int] | None:
     """What every machine sees alike in a shared file. Opening it makes NFS ask its server."""
     with suppress(OSError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         return status.st_size, status.st_mtime_ns
     return None
+
+
+async def _on_loop(call: Callable[[], Any]) -> Any:
+    """On its own loop a client's methods are coroutines, which can be cancelled or given a deadline."""
+    return await call()
 
 
 def _run(release: str, marker: Path, files: dict[Path, object], work: Callable[[], T]) -> T:
@@ -81,12 +83,9 @@ class DaskEngine(Engine):
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         client, _ = self._cluster()
-
-        async def fetch() -> Any:
-            # As one opaque call, or Dask would search the arguments for tasks.
-            return await client.submit(partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
-
-        return asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
+        # As one opaque call, or Dask would search the arguments for tasks.
+        task = partial(client.submit, partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
+        return asyncio.run_coroutine_threadsafe(_on_loop(task), client.loop.asyncio_loop)
 
     def map(
         self,
@@ -118,8 +117,10 @@ class DaskEngine(Engine):
             for result in super().map(_run, tasks, attend):
                 yield result
                 advanced = time.monotonic()
-        except KilledWorker:
-            raise _fault("a task killed every Dask worker that took it; see their logs and memory") from None
+        except (KilledWorker, ImportError):
+            raise _fault(
+                f"the Dask workers die at a task; do they have the memory, and unpooled {VERSION}?"
+            ) from None
         except (CancelledError, CommClosedError):
             raise _fault("the connection to the Dask scheduler broke") from None
 
@@ -140,15 +141,12 @@ class DaskEngine(Engine):
             if self._client is None or self._client.status != "running":
                 self._hang_up()
                 client = self._client = Client(self._address, timeout=self._answer, set_as_default=False)
-                releases = [
-                    client.sync(client._run_on_scheduler, version, "unpooled", callback_timeout=self._answer),
-                    *client.sync(client._run, version, "unpooled", callback_timeout=self._answer).values(),
-                ]
-                if set(releases) != {VERSION}:
-                    return _OTHER_RELEASE
+                ask = partial(client.run_on_scheduler, version, "unpooled")
+                if client.sync(_on_loop, ask, callback_timeout=self._answer) != VERSION:
+                    raise ImportError
             threads = self._client.sync(self._client.scheduler.ncores, callback_timeout=self._answer)
         except ImportError:
-            return _OTHER_RELEASE
+            return f"the Dask scheduler and every Dask worker need unpooled {VERSION} installed"
         except (OSError, CancelledError):
             return f"the Dask scheduler did not answer within {self._answer:g} s"
         self._count = sum(threads.values())

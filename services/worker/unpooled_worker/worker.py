@@ -61,6 +61,7 @@ class Worker:
         self._policy, sources = check(settings)
         self._credentials = Credentials.of(settings)
         self._engine = _engine(settings)
+        self._engine.memory_limit = settings.memory_limit
         self.sources = {
             name: CachedSource(source, settings.cache_dir, settings.page_values, self._engine)
             for name, source in sources.items()
@@ -125,7 +126,7 @@ class Worker:
         settings = self._settings
         if self._accepted:  # the files may hold a renewed certificate
             self._credentials = await asyncio.to_thread(Credentials.of, settings)
-        line = await dial(settings)
+        line = await dial(settings, again=self._accepted)
         try:
             link = await line.call("Enlist")
             hello = Hello(

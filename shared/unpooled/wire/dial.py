@@ -111,7 +111,8 @@ class HungUp(ConnectionError):
     """Something accepted the connection and dropped it without a word."""
 
 
-async def dial(settings: ClientSettings) -> Line:
+async def dial(settings: ClientSettings, again: bool = False) -> Line:
+    """`again`: these settings have worked, so what hangs up before TLS is a relay with no tracker yet."""
     loop, context = asyncio.get_running_loop(), tls.context(settings)
     deadline = loop.time() + (settings.timeout or ABSENT_SECONDS)
     pauses, attempts, hang_ups = backoff(), 0, 0
@@ -128,7 +129,7 @@ async def dial(settings: ClientSettings) -> Line:
             hang_ups = hang_ups + 1 if isinstance(error, HungUp) else 0
             pause = next(pauses)
             spent = settings.retry is not None and attempts >= settings.retry
-            if hang_ups >= 7 or spent or loop.time() + pause > deadline:
+            if (hang_ups >= 7 and (context or not again)) or spent or loop.time() + pause > deadline:
                 if hang_ups and context:
                     raise AccessError(
                         f"the tracker at {settings.server_address} hangs up: it does not trust "
