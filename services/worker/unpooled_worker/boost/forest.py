@@ -1,0 +1,117 @@
+"""One round's trees, a tree for each class, as they grow and as they are released."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.errors import DataError
+from unpooled.requests import Boost
+from unpooled_worker.pages.kinds import starts_of
+from unpooled_worker.stats.sorted_scan import Floats, Integers
+
+from .bins import Index
+from .gradients import DIVERGED
+from .refine import LARGEST
+from .scan import Routes
+from .splits import Splits, Terms, weights_of
+
+_LARGEST_LEAF = 1e32  # the sum over the most trees is still a float32
+
+
+@dataclass
+class Forest:
+    """Node k is the root of tree k. A path is 1 for a root, and 2p and 2p + 1 for the children of p."""
+
+    trees: Integers
+    paths: Integers
+    links: NDArray[np.uint32]  # as in Routes
+    sides: NDArray[np.uint8]
+    gains: Floats
+    weights: Floats
+    covers: Floats
+
+    @classmethod
+    def of_roots(cls, count: int, widest: int) -> Self:
+        trees, links = np.arange(count), np.zeros((count, 3), np.uint32)
+        links[:, 2] = trees
+        return cls(trees, np.ones_like(trees), links, np.zeros(widest, np.uint8), *np.zeros((3, count)))
+
+    def weigh(self, nodes: Integers, sums: Integers, terms: Terms) -> None:
+        self.weights[nodes], self.covers[nodes] = weights_of(sums, terms), sums[:, 1] * terms.hessian_unit
+
+    def split(self, nodes: Integers, splits: Splits, sizes: Integers, terms: Terms) -> Integers:
+        """Returns each node's two children."""
+        children, sizes = len(self.trees) + np.arange(2 * len(nodes)), sizes[splits.features]
+        offsets = len(self.sides) + starts_of(sizes)[:-1]
+        self.links[nodes] = np.array([splits.features, offsets, children[::2]]).T
+        self.gains[nodes] = splits.gains
+        self.sides = np.append(self.sides, splits.sides[np.arange(splits.sides.shape[1]) < sizes[:, None]])
+        self.trees = np.append(self.trees, self.trees[nodes].repeat(2))
+        self.paths = np.append(self.paths, 2 * self.paths[nodes, None] + [0, 1])
+        self.links = np.concatenate([self.links, np.outer(children, [0, 0, 1]).astype(np.uint32)])
+        self.gains, self.weights, self.covers = (
+            np.append(part, np.zeros(len(children))) for part in (self.gains, self.weights, self.covers)
+        )
+        self.weigh(children, splits.sums.reshape(len(children), -1), terms)
+        return children.reshape(-1, 2)
+
+    @property
+    def depth(self) -> int:
+        return int(self.paths.max()).bit_length() - 1
+
+    def routes(self, index: Index) -> Routes:
+        return Routes(self.links.copy(), self.sides, index.bins.starts, index.zeros)
+
+    def leaves(self, learning_rate: float) -> NDArray[np.float32]:
+        if np.abs(self.weights).max() * learning_rate > _LARGEST_LEAF:
+            raise DataError(DIVERGED)
+        return (self.weights * learning_rate).astype(np.float32)
+
+    def released(self, index: Index, learning_rate: float) -> tuple[Floats, list[list[int]]]:
+        """The nodes as `Ensemble` has them, and the categories that each categorical split sends right."""
+        bins, order = index.bins, np.lexsort((self.paths, self.trees))
+        leaves = self.leaves(learning_rate)[order]
+        nodes = np.array(
+            [np.full(len(order), -1), leaves, 0 * leaves, leaves, 0 * leaves, self.covers[order]]
+        ).T
+        sets = []
+        for at in np.flatnonzero(self.links[order, 2] != order).tolist():
+            feature, offset, _ = self.links[node := order[at]].tolist()
+            sides = self.sides[offset : offset + bins.sizes[feature]]
+            if bins.categorical[feature]:
+                sets.append(np.flatnonzero(sides[:-1]).tolist())
+                threshold = 0.0
+            else:  # with no bin on the left, the split only sets missing values apart
+                left = int(sides.argmax())
+                threshold = bins.cuts[bins.cut_starts[feature] + left - 1] if left else -LARGEST
+            gain = min(self.gains[node], LARGEST)  # it is only reported
+            default_left = not sides[index.missing[feature]]
+            nodes[at, :5] = feature, threshold, default_left, self.weights[node], gain
+        return nodes, sets
+
+    def sample(self, nodes: Integers, features: int, request: Boost, rounds: int) -> NDArray[np.bool_]:
+        """The features that these nodes, of one depth, may split on. Hashes make it free of their order."""
+        allowed, paths = np.ones((len(nodes), features), np.bool_), self.paths[nodes]
+        draws = (
+            (request.colsample_bytree, 0 * paths),
+            (request.colsample_bylevel, 0 * paths - int(paths[0]).bit_length()),
+            (request.colsample_bynode, paths),
+        )
+        for share, salt in draws:
+            if share < 1:
+                lots = _hashed(request.seed, rounds, self.trees[nodes, None], salt[:, None], range(features))
+                ranks = np.where(allowed, lots >> 1, 1 << 63).argsort(kind="stable").argsort()
+                allowed = ranks < max(1, int(np.float32(share) * np.float32(allowed[0].sum())))
+        return allowed
+
+
+def _hashed(*parts: Any) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser over each part in turn; numpy's generators may change between releases."""
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = state + np.asarray(part).astype(np.uint64) + 0x9E3779B97F4A7C15
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ state >> shift) * factor
+    return state
