@@ -48,7 +48,7 @@ def _compared(groups: Sequence[Column]) -> Column:
     if scale and not reason:
         found = Comparison.of_means(*([g[key] for g in groups] for key in ("count", "mean", "variance")))
     elif not reason and len(levels := _levels(groups)) <= _MOST_LEVELS:
-        found = Comparison.of_counts([[_count(group, level) for level in levels] for group in groups])
+        found = Comparison.of_counts([[_count(group, level) or 0 for level in levels] for group in groups])
     figures = {key: None if value != value else value for key, value in asdict(found).items()}
     return figures | {"withheld": dict.fromkeys(("statistic", "p_value", "smd"), reason) if reason else {}}
 

@@ -1,6 +1,8 @@
 """How the few loops that numpy cannot make fast are compiled."""
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import numba
@@ -8,6 +10,14 @@ import numpy as np
 from numba import types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# numba loads scipy's BLAS if it finds one, which slows a worker's start. No kernel calls it.
+if "scipy.linalg" not in sys.modules:
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
+    try:
+        import_module("numba.np.arraymath")
+    finally:
+        del sys.modules["scipy.linalg"]
 
 
 def _type(code: str) -> Any:

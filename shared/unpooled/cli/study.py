@@ -28,7 +28,7 @@ def table1(
     **options: Any,
 ) -> None:
     """Make a baseline table: means, medians and counts by group, with standardised differences and tests."""
-    asked = picked(where, by) | {"columns": names(columns), "nominal": names(nominal) or ()}
+    asked: dict[str, Any] = picked(where, by) | {"columns": names(columns), "nominal": names(nominal) or ()}
     show(ask(files, options, lambda data: data.table1(**asked)), format)
 
 

@@ -13,7 +13,8 @@ from unpooled_worker.job import Analysis, Job
 from unpooled_worker.pages.kinds import COLUMNS
 from unpooled_worker.pages.page import Page
 from unpooled_worker.stats.bags import Bags
-from unpooled_worker.stats.screened import Reasons, Screened, because, first
+from unpooled_worker.stats.profile import Profile
+from unpooled_worker.stats.screened import Flags, Reasons, Screened, because, first
 from unpooled_worker.stats.sorted_scan import Integers
 
 from .factors import require_rows
@@ -57,6 +58,13 @@ class _Cleared:
     reasons: Reasons
 
 
+def _of_parties(job: Job, profile: Profile) -> Flags:
+    """The columns that differ only between parties, where one of those objects."""
+    constant = own_constant(profile)
+    marked = objected(job, constant)
+    return marked & ~job.pool.any(~constant & (profile.own_ends[0][0] < np.inf)) if marked.any() else marked
+
+
 def _screen(request: Covariance, job: Job) -> _Cleared:
     require_rows(job, f"a {request.title} matrix")
     rules, columns = job.rules, numeric_columns(job, request.columns, MOST_COLUMNS)
@@ -72,7 +80,7 @@ def _screen(request: Covariance, job: Job) -> _Cleared:
     reasons = first(
         because((rows > 0) & (rows < rules.min_count), f"fewer than {rules.min_count} rows have both values"),
         because((dropped > 0) & (dropped < rules.min_incomplete), few_incomplete(rules.min_incomplete)),
-        because(objected(job, own_constant(profile))[:, None], OWN_FIGURES),
+        because(_of_parties(job, profile)[:, None], OWN_FIGURES),
     )
     if rules.min_count > 1:  # with a column of few levels, a covariance is a figure by group
         for at in np.flatnonzero(usable & screened.could_group).tolist():

@@ -27,8 +27,9 @@ _CONTEXT = decimal.Context(prec=80)
 # A term is collinear if the others leave less than this share of its length, squared: for a linear model,
 # what rounding the data to doubles could explain; otherwise what would cost the rows' terms 7 digits.
 _COLLINEAR, _COLLINEAR_CENTRED = Decimal("1e-23"), Decimal("1e-14")
-_SETTLED = Decimal("1e-20")  # the squared length of the last step, in the linear predictor, for each row
+_SETTLED = Decimal("1e-20")  # the squared length of the last step, as a share of the linear predictor's
 _FLAT = Decimal("1e-11")  # a gain in deviance so small that a long step for it means separation
+_MOST_INFLATION = Decimal("1e17")
 _ROUGH, _FINE = 2, 3  # digits of the weighted terms: far from the solution, and near it
 _TERM_DIGITS = 4
 _decimals = np.frompyfunc(Decimal, 1, 1)
@@ -195,10 +196,12 @@ class _Newton:
         beta = np.zeros(width)
         beta[0] = (mean if self._poisson else mean / (1 - mean)).ln()
         if self._poisson:
-            null = (self._sums(beta, 1) or (0, Decimal(0)))[1]
+            found = self._sums(beta, 1)
+            assert found  # the grids are made to hold the null model
+            null = found[1]
         else:
             null = -2 * n * (mean * mean.ln() + (1 - mean) * (1 - mean).ln())
-        step = np.append(Decimal(0), linear[1:] / (mean if self._poisson else mean * (1 - mean)))
+        step = np.array([Decimal(0), *linear[1:] / (mean if self._poisson else mean * (1 - mean))])
         best, digits = null, _ROUGH
 
         for iteration in range(1, self._request.max_iterations + 1):
@@ -218,9 +221,11 @@ class _Newton:
             length = step @ self._gram @ step
             if gain < _FLAT and length > Decimal("0.25"):
                 raise self._separation(step)
-            if digits == _FINE and length < _SETTLED * n:
-                estimates, covariance = _decimals(beta) + step, -solved[:-1, :-1]
-                variances, back = covariance.diagonal().copy(), np.append(Decimal(1), -self._shift[1:])
+            estimates, covariance, weight = _decimals(beta) + step, -solved[:-1, :-1], system[0, 0]
+            size = max(n, estimates @ self._gram @ estimates)
+            if digits == _FINE and length < _SETTLED * size and gain < _SETTLED * weight:
+                self._check_digits(covariance.diagonal() * weight / n)
+                variances, back = covariance.diagonal().copy(), np.array([Decimal(1), *-self._shift[1:]])
                 estimates[0], variances[0] = back @ estimates, back @ covariance @ back
                 return _Fit(estimates, variances, best, null, float(saturated - best / 2), iteration)
             # The next step is about the square of this one, so it may be the last.
@@ -228,6 +233,14 @@ class _Newton:
         raise ConvergenceError(
             f"the fit did not converge in {self._request.max_iterations} iterations (max_iterations)"
         )
+
+    def _check_digits(self, variances: Exact) -> None:
+        """A term's length sets its grid, which is too coarse if the rows that decide it are far shorter."""
+        for at in np.flatnonzero(variances * self._gram.diagonal() > _MOST_INFLATION).tolist():
+            raise ConvergenceError(
+                f"the estimate of {self._design.terms[at]!r} cannot be found to 8 digits; "
+                "look for an extreme value in the predictors"
+            )
 
     def _separation(self, direction: Exact) -> SeparationError:
         sizes = (direction**2 * self._gram.diagonal())[1:].tolist()

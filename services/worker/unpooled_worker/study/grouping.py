@@ -29,7 +29,7 @@ def held_alone(own: Integers, pooled: Integers) -> Flags:
 
 def _marks_party(own: Integers, pooled: Integers) -> bool:
     """Given a column's counts with missing last: whether it is constant here, or has a level only here."""
-    constant = own.any() and np.count_nonzero(own[:-1]) < min(2, np.count_nonzero(pooled[:-1]))
+    constant = own.any() and (own[:-1] > 0).sum() < min(2, int((pooled[:-1] > 0).sum()))
     return bool(constant or held_alone(own, pooled)[:-1].any())
 
 
@@ -94,8 +94,10 @@ class Grouping:
             )
             for found, code, rank, its_labels in zip(factors, codes, ranks, labels, strict=True)
         ]
-        for at in np.flatnonzero(objected(job, [*marked, held_alone(own, sizes)[kept].any()])):
+        for at in np.flatnonzero(objected(job, [*marked, bool(held_alone(own, sizes)[kept].any())])).tolist():
             culprit = repr(factors[at].name) if at < len(factors) else listed(names)
+            if culprit == repr(PARTY):
+                raise PolicyError(f"{PARTY}: {OWN_FIGURES}")
             raise PolicyError(
                 f"{culprit} is constant within a party, or has a level at one alone: {OWN_FIGURES}"
             )

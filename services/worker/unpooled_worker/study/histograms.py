@@ -22,10 +22,13 @@ _BINS = 12  # about so many, where the edges are round numbers
 _SHARES = (0.05, 0.1, 0.25)  # the first that is released on both sides bounds the edges
 
 
-def round_edges(low: float, high: float) -> list[float]:
-    """Multiples of 1, 2 or 5 times a power of ten, from one at or below `low` to one above `high`."""
+def round_edges(low: float, high: float, whole: bool) -> list[float]:
+    """Multiples of 1, 2 or 5 times a power of ten, from one at or below `low` to one above `high`.
+
+    With `whole`, they are whole numbers.
+    """
     wide = max(high / _BINS - low / _BINS, abs(low) * 1e-14, 1e-300 if high > low else 1)
-    wide = max(wide, 1) if low % 1 == high % 1 == 0 and high - low > 1 else wide
+    wide = max(wide, 1) if whole else wide
     power = int(f"{wide:e}".partition("e")[2])
     unit = next(unit for unit in (1, 2, 5, 10) if float(f"{unit}e{power}") >= wide * 0.999)
     step = float(f"{unit}e{power}")
@@ -59,7 +62,9 @@ def _plain(request: Histogram, screened: Screened) -> list[Bars]:
             room = 0.5 * (least == most)
             plans.append(Bars(edges=np.linspace(least - room, most + room, request.bins + 1).tolist()))
         else:
-            plans.append(Bars(edges=round_edges(least, most)))
+            plans.append(
+                Bars(edges=round_edges(least, most, least % 1 == most % 1 == 0 and most - least > 1))
+            )
     closed = [np.append(plan.edges[:-1], np.nextafter(plan.edges[-1:], np.inf)) for plan in plans]
     pairs = zip(plans, _count_below(screened, closed), strict=True)
     return [plan.model_copy(update={"counts": np.diff(below).tolist()}) for plan, below in pairs]
@@ -76,10 +81,16 @@ def _guarded(screened: Screened, names: list[str]) -> list[Bars]:
         found, lacking = categories[at]
         spans = [span for span in ends[at].tolist() if math.isfinite(span[1] - span[0])]
         reason = quantiles[len(_SHARES) - 1].reasons[at] or quantiles[-1].reasons[at] or None
+        whole = False
         if screened.level_sizes[at] and not screened.profile.bags.text[at]:
             shown = [float(label) for label, _ in found.levels or () if math.isfinite(float(label))]
             spans, reason = [[shown[0], shown[-1]]] if shown else [], lacking.get("levels")
-        its = ((rules.bins or {}).get(name_key(name)) or round_edges(*spans[0])) if spans else []
+            whole = all(value.is_integer() for value in shown)
+        its = (
+            ((rules.bins or {}).get(name_key(name)) or round_edges(spans[0][0], spans[0][1], whole))
+            if spans
+            else []
+        )
         edges.append(np.array(its, float))
         reasons.append(reason)
 
@@ -100,7 +111,7 @@ def _of_levels(edges: list[float], totals: list[int], found: Categories, reason:
     """Only bins made of released levels: any other, less those, would give a hidden count or its place."""
     counts: list[int | None] = []
     for (low, high), count in zip(pairwise(edges), np.diff(totals).tolist(), strict=True):
-        shown = sum(n for label, n in found.levels or () if low <= float(label) < high)
+        shown = sum(n or 0 for label, n in found.levels or () if low <= float(label) < high)
         counts.append(count if not reason or count == shown > 0 else None)
     start, stop = int(counts[0] == 0), len(counts) - (counts[-1] == 0)
     return Bars(edges=edges[start : stop + 1], counts=counts[start:stop], withheld=reason)

@@ -86,6 +86,7 @@ class Partition:
             whole.pooled_rows,
             whole.watch,
             (_Unkept if whole.pages.engine.remote else Kind)(f"{folder.name}/sorted", derive),
+            categorical=np.tile(whole.categorical, self.size),
         )
 
 

@@ -5,6 +5,7 @@ digits add up in a double without rounding, so neither the order of the rows nor
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -96,10 +97,11 @@ class Sums:
     def add_squares(self, digits: Floats) -> None:
         """Each column times each."""
         count, width, rows = digits.shape
-        for one in range(count):
-            products = (digits[one:].reshape(-1, rows) @ digits[one].T).reshape(-1, width, width)
-            for gap, block in enumerate(products):
-                self.add(2 * one + gap + 2, block + block.T if gap else block)
+        flat = digits.reshape(-1, rows)
+        products = (flat @ flat.T).reshape(count, width, count, width)
+        for one, two in combinations_with_replacement(range(count), 2):
+            block = products[one, :, two]
+            self.add(one + two + 2, block if one == two else block + block.T)
 
     def fixed(self) -> Fixed:
         for place, sums in self._pending.items():
