@@ -1,6 +1,7 @@
 """Passes an analyst's request to every worker, and their answer back."""
 
 import asyncio
+import math
 import secrets
 import time
 
@@ -11,7 +12,7 @@ from unpooled.wire.http2 import Pipe
 from unpooled.wire.link import Link, checked, chunks_in, encode
 from unpooled.wire.messages import Answer, Ask, Call, Failure, Order, Part, Progress
 from unpooled_tracker.access import Access
-from unpooled_tracker.collect import how_it_ended
+from unpooled_tracker.collect import NEAR_SECONDS, how_it_ended
 from unpooled_tracker.meeting import Meeting
 from unpooled_tracker.metrics import Metrics
 from unpooled_tracker.parties import Lane, Parties
@@ -113,7 +114,10 @@ class _Job:
             await self._analyst.send(b"", chunk)
 
     async def _compute(self) -> list[tuple[Part, memoryview]]:
-        order = encode(self._order)
+        near = all((lane.link.pipe.connection.round_trip or math.inf) < NEAR_SECONDS for lane in self._lanes)
+        for lane in self._lanes:
+            lane.link.near = near
+        order = encode(self._order.model_copy(update={"near": near}))
         tasks = [asyncio.create_task(self._attend(lane, order)) for lane in self._lanes]
         finished = asyncio.gather(*tasks)
         watched: list[asyncio.Future[object]] = [finished, *(lane.link.pipe.broken for lane in self._lanes)]  # type: ignore[list-item]

@@ -78,6 +78,7 @@ class Lanes:
 
     async def _serve(self, order: Order, link: Link, post: Post) -> None:
         welcome = post.welcome
+        link.near = order.near
         group = BlockingGroup(Group(link, welcome.rank, welcome.world_size, welcome.patience))
         start = told = time.monotonic()
 

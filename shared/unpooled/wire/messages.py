@@ -97,6 +97,7 @@ class Order(Model):
     kind: Literal["order"] = "order"
     id: Name
     request: Signed
+    near: bool = False  # as in Welcome
 
 
 class Progress(Model):
