@@ -141,7 +141,7 @@ class Cutter:
             )
 
         # As in XGBoost, the bins share out what lies between the two extremes, which may hold most rows.
-        runs = search(lambda runs: _ends(runs).any(axis=0), 8)
+        runs = search(lambda runs: np.logical_or(*_ends(runs)), 8)
         margins = np.zeros((2, len(slots)), np.int64)
         for margin, end in zip(margins, _ends(runs), strict=True):
             margin[runs.groups[end]] = runs.sums[end, -1]

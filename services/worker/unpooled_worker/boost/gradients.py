@@ -65,7 +65,7 @@ def _exp(x: float) -> float:
     rest, total = x - twos * _LOG_2, 0.0
     for term in _TAYLOR:
         total = total * rest + term
-    return total * np.int64(np.int64(np.int32(twos)) + 1023 << 52).view(np.float64)  # type: ignore[return-value]
+    return total * np.int64(np.int64(np.int32(twos)) + 1023 << 52).view(np.float64)
 
 
 @kernel("i8 f8 f8 f4[::] f4[:] f8[:] f8[:] !i8[:::] !i8[::]")

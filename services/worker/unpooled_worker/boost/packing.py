@@ -40,7 +40,7 @@ def _pack(
     sums, sizes = histograms.reshape(-1), widths.reshape(-1)
     last = filled = word = 0
     for at in range(len(sums)):
-        width = np.int64(sizes[at])
+        width: Any = np.int64(sizes[at])
         fits = filled + width - 65 >> 63  # all ones or none: a branch here would often be mispredicted
         last, filled = last + 1 + fits, filled & fits
         word = (word & fits) + ((sums[at] & -width >> 63) << (filled & 63))
@@ -53,7 +53,7 @@ def _unpack(words: Any, widths: Any, histograms: Any) -> None:
     sums, sizes, lanes = histograms.reshape(-1), widths.reshape(-1), histograms.shape[2]
     last, filled, word, lane = 0, 0, words[0], 0
     for at in range(len(sums)):
-        width = np.int64(sizes[at])
+        width: Any = np.int64(sizes[at])
         fits = filled + width - 65 >> 63
         last, filled = last + 1 + fits, (filled & fits) + width
         word = word & fits | words[np.uint64(last)] & ~fits

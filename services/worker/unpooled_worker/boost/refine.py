@@ -56,7 +56,7 @@ def refine(
         places = runs.places[live]
         own = count(places, shift, 1 << above - shift)
         pooled = pool.sum(own.astype(np.min_scalar_type(runs.sums[live].max())))
-        parents, digits = pooled.any(axis=2).nonzero()
+        parents, digits = np.nonzero(pooled.any(axis=2))
         places = np.concatenate([runs.places[~live], places[parents] + (digits << shift)])
         order = np.argsort(places, kind="stable")
         runs = Runs(

@@ -95,7 +95,7 @@ def _try_categories(cells: Any, total: Any, steer: bool, best: float, terms: Ter
             order[at], weights[at], at = order[at - 1], weights[at - 1], at - 1
         order[at], weights[at] = category, weight
     most = max(min(int(terms.max_cat_threshold), count) - 1, 0)
-    best = _try(cells, total, order[: most + steer * (most == count - 1)], 1, best, terms, work)
+    best = _try(cells, total, order[:most], 1, best, terms, work)
     if steer or most < count - 1:
         best = _try(cells, total, order[::-1][:most].copy(), 0, best, terms, work)
     return best

@@ -161,7 +161,7 @@ class Training:
         if metrics:
             self._job.record("progress", tree=len(self._trees), metrics=metrics)
         self._score([*metrics.values()])
-        cuts = {"cuts": self._bins.cuts, "sizes": self._bins.sizes} if self._approx else {}
+        cuts: Arrays = {"cuts": self._bins.cuts, "sizes": self._bins.sizes} if self._approx else {}
         return vars(forest) | vars(self._scale) | cuts | {"metrics": np.array([*metrics.values()])}
 
     def _replay(self, stored: Arrays) -> None:
