@@ -50,8 +50,8 @@ def _run(release: str, marker: Path, files: dict[Path, object], work: Callable[[
     """At a Dask worker. Checked for each task, since workers come and go."""
     if release != VERSION:
         raise _fault(f"a Dask worker has unpooled {VERSION}, not {release}")
-    if not marker.exists():
-        raise _fault("a Dask worker does not see FEDERATED_CACHE_DIR; share it under the same path")
+    if _look(marker) is None:
+        raise _fault("a Dask worker does not see FEDERATED_CACHE_DIR; it needs the same path and user")
     if any(_look(path) != seen for path, seen in files.items()):
         raise _fault("a Dask worker does not see the files of FEDERATED_DATA; share them under the same path")
     return work()
