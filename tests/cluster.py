@@ -70,7 +70,9 @@ class Cluster:
         await asyncio.gather(*map(self.stop, list(self.stacks)))
 
     def audit(self, rank):
-        return [json.loads(line) for line in self.settings[rank].audit_path.read_text().splitlines()]
+        """Without the line that each request gets on arrival."""
+        entries = map(json.loads, self.settings[rank].audit_path.read_text().splitlines())
+        return [entry for entry in entries if entry["event"] != "asked"]
 
 
 @asynccontextmanager

@@ -172,6 +172,8 @@ class Dataset:
     ) -> Any:
         """Exact quantiles by numpy's default definition: a row for each, or flat for a single number."""
         shares = _numbers(q, "q")
+        if not all(0 <= share <= 1 for share in shares):
+            raise UsageError("q: quantiles are from 0 to 1, such as 0.95")
 
         def result(answer: Answered[Figures]) -> Values:
             head, matrix = joined(answer, len(shares))

@@ -1,6 +1,9 @@
 """Every failure has a name, and keeps it when it crosses the wire."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class UnpooledError(Exception):
@@ -20,6 +23,8 @@ class DataError(UnpooledError):
 
     The message leaves the party, so it never holds a cell's value. `private` may, and stays there.
     """
+
+    passing = False  # the system failed to read the file, which may be sound
 
     def __init__(self, message: str, private: str = "") -> None:
         super().__init__(message)
@@ -80,11 +85,12 @@ def by_name(name: str, message: str) -> UnpooledError:
     return kinds.get(name, UnpooledError)(message)
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """One line that names each field at fault."""
     return "; ".join(
         ": ".join(
             filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")])
         )
         for fault in error.errors()
+        if fault["type"] != "too_short" or error.error_count() == 1  # it would count only the valid items
     )

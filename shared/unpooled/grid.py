@@ -20,6 +20,22 @@ class Withheld:
     reason: str
 
 
+class Precise(float):
+    """A number that is shown with digits of its own."""
+
+    digits: int
+
+    def __new__(cls, value: float, digits: int) -> "Precise":
+        precise = super().__new__(cls, value)
+        precise.digits = digits
+        return precise
+
+
+def elided(text: str, size: int) -> str:
+    """Long names often differ only at their end."""
+    return text if len(text) <= size else f"{text[: (size - 2) // 2]}...{text[len(text) - (size - 3) // 2 :]}"
+
+
 Cell = str | int | float | Withheld | None
 
 
@@ -50,7 +66,11 @@ class Grid:
                 return marks.setdefault(cell.reason, f"[{len(marks) + 1}]")
             if cell is None or cell != cell:
                 return "-"
-            return printable(cell) if isinstance(cell, str) else number(cell, self.digits)
+            return (
+                printable(cell)
+                if isinstance(cell, str)
+                else number(cell, getattr(cell, "digits", self.digits))
+            )
 
         cells = [[*map(shown, row)] for row in (self.heads, *self.rows)]
         left = [
@@ -67,7 +87,9 @@ class Grid:
 
         cells, left, notes = self._shown()
         sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        sizes[: self.keys] = [min(size, _WIDEST_TEXT) for size in sizes[: self.keys]]
+        sizes[: self.keys] = [
+            min(size, max(_WIDEST_TEXT, width // 2 // self.keys)) for size in sizes[: self.keys]
+        ]
         panels, keys = [list(range(self.keys))], sum(sizes[: self.keys]) + 2 * self.keys
         for at in range(self.keys, len(sizes)):
             sizes[at] = min(sizes[at], max(width - keys, 12))
@@ -78,7 +100,7 @@ class Grid:
         def fitted(cell: str, at: int) -> str:
             room = sizes[at] - cell_len(cell)
             if room < 0:
-                return set_cell_size(cell, sizes[at] - 3) + "..."
+                return set_cell_size(elided(cell, len(cell) + room), sizes[at])
             return cell + " " * room if left[at] else " " * room + cell
 
         cells.insert(1, ["-" * size for size in sizes])

@@ -10,7 +10,9 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import entry_points
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -54,8 +56,8 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
 
     heard, reports = _CONTEXT.Pipe(duplex=False)
 
-    def start(serve: Callable[..., None], *arguments: Any) -> None:
-        child = _CONTEXT.Process(target=_run, args=(serve, arguments, reports))
+    def start(name: str, serve: Callable[..., None], *arguments: Any) -> None:
+        child = _CONTEXT.Process(name=name, target=_run, args=(serve, arguments, reports))
         child.start()
         children.append(child)
 
@@ -65,7 +67,7 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
 
         members = trial(folder / "certificates", [worker["party"] for worker in workers])
     common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"}
-    start(_track, common | members.get("tracker", {}), reports)
+    start("the tracker", _track, common | members.get("tracker", {}), reports)
     prepare = _service("worker")
     if heard not in wait([heard, children[0].sentinel], ABSENT_SECONDS):
         return {}
@@ -74,9 +76,21 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
         return listening
     common |= listening | {"proxy": "none"}
     own = [{"audit_path": folder / f"{w['rank']}.jsonl", **members.get(w["party"], {})} for w in workers]
-    for serve in [prepare(common | worker | more) for worker, more in zip(workers, own, strict=True)]:
-        start(serve)
+    prepared = {w["party"]: prepare(common | w | more) for w, more in zip(workers, own, strict=True)}
+    for party, serve in prepared.items():
+        start(f"the worker of {party}", serve)
     return listening | members.get("analyst", {})
+
+
+def _end_with_first(children: list[BaseProcess]) -> None:
+    """No service is restarted, so a later request must fail instead of waiting for it."""
+    ended = wait([child.sentinel for child in children])
+    name = next(child.name for child in children if child.sentinel in ended)
+    with suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), f"{name}\n".encode())
+    time.sleep(0.2)  # for the tracker to tell a request under way
+    for child in children:
+        child.kill()
 
 
 def main() -> None:
@@ -89,6 +103,8 @@ def main() -> None:
             except UnpooledError as error:
                 started = _failure(error)
             print(json.dumps(started), flush=True)
+            if "server_address" in started:
+                threading.Thread(target=_end_with_first, args=[children], daemon=True).start()
             sys.stdin.read()
         except (KeyboardInterrupt, BrokenPipeError):
             pass

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal
 
-from unpooled.errors import DeadlineError, PeerError, SettingsError, UsageError, by_name
+from unpooled.errors import DeadlineError, LinkError, PeerError, SettingsError, UsageError, by_name
 
 if TYPE_CHECKING:
     from unpooled.federation import Federation, OnProgress
@@ -40,7 +40,7 @@ def party_names(paths: Sequence[str]) -> list[str]:
 def _plan(datasets: Mapping[str, Sequence[PathLike]], parties: Sequence[str] | None) -> list[dict[str, Any]]:
     try:
         shards = {
-            name: [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+            name: [os.fsdecode(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
             for name, paths in datasets.items()
         }
     except (TypeError, AttributeError):
@@ -55,7 +55,7 @@ def _plan(datasets: Mapping[str, Sequence[PathLike]], parties: Sequence[str] | N
     if parties and len(set(parties)) < len(parties):
         raise UsageError("two parties have the same name")
     return [
-        {"party": party, "rank": rank, "data": {name: paths[rank] for name, paths in shards.items()}}
+        {"party": str(party), "rank": rank, "data": {name: paths[rank] for name, paths in shards.items()}}
         for rank, party in enumerate(parties or party_names(next(iter(shards.values()))))
     ]
 
@@ -79,6 +79,8 @@ async def local(
         raise SettingsError(
             f"{min(unknown)} is not a setting of a local federation: {', '.join(LOCAL_SETTINGS)}"
         )
+    if split not in ("rows", "columns", "blocks"):
+        raise UsageError(f"split must be rows, columns or blocks, not {split!r}")
     inherited = {name: os.environ.get(f"FEDERATED_{name.upper()}") or None for name in LOCAL_SETTINGS}
     given = [*inherited.items(), *settings.items()]
     common = {"policy": "open", "split": split} | {
@@ -111,7 +113,15 @@ async def local(
         }
         own: dict[str, Any] = {"timeout": common.get("timeout"), "retry": 1, "proxy": "none"}
         async with connected(ClientSettings(**defaults | own | started), progress) as federation:
-            yield federation
+            try:
+                yield federation
+            except LinkError as error:
+                if started["server_address"] not in str(error):  # some other federation's
+                    raise
+                assert launcher.stdout
+                launcher.terminate()
+                stopped = (await asyncio.to_thread(launcher.stdout.readline)).decode().strip() or "a process"
+                raise PeerError(f"{stopped} stopped; was it killed for lack of memory?") from None
     finally:
         launcher.terminate()
         await asyncio.shield(asyncio.to_thread(_stop, launcher))

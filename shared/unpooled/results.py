@@ -1,12 +1,13 @@
 """What the statistics of a dataset's columns come back as."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.grid import Cell, Grid, Shown, Withheld, number, pandas
+from unpooled.grid import Cell, Grid, Precise, Shown, Withheld, elided, number, pandas
 from unpooled.replies import FIGURES, Answered, Figures
 
 _IN_TABLE = ("count", "missing", "mean", "std", "min", "q1", "median", "q3", "max")
@@ -51,6 +52,18 @@ class Values(np.ndarray[Any, np.dtype[Any]]):
     def __array_finalize__(self, _: object) -> None:
         self.withheld = {}
 
+    def copy(self, order: Any = "C") -> Any:
+        return _restored(np.array(self, order=order), self.__dict__)
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, _: object) -> Any:
+        return self.copy()
+
+    def __reduce_ex__(self, _: object) -> Any:
+        return _restored, (np.asarray(self), self.__dict__)
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else np.asarray(array)
 
@@ -62,9 +75,7 @@ class Values(np.ndarray[Any, np.dtype[Any]]):
         return self.as_grid().html() if self.columns else None
 
     def as_counts(self) -> "Values":
-        counts = self.astype(np.int64).view(Values)
-        counts.__dict__.update(self.__dict__)
-        return counts
+        return _restored(np.asarray(self, np.int64), self.__dict__)
 
     def _by_column(self) -> list[list[float]]:
         return [*np.atleast_2d(np.asarray(self)).T.tolist()]
@@ -94,10 +105,16 @@ class Values(np.ndarray[Any, np.dtype[Any]]):
 
     def as_grid(self) -> Grid:
         if not self.columns:
-            return Grid(["row", *self.statistics], [*enumerate(self.tolist(), 1)], digits=10)
+            return Grid(["row", "".join(self.statistics)], [*enumerate(self.ravel().tolist(), 1)], digits=10)
         figures = self.to_dict()["columns"]
         rows = [[name, *_cells(found, self.statistics)] for name, found in figures.items()]
         return Grid(["column", *self.statistics], rows, digits=10 if self.ndim == 1 else 6)
+
+
+def _restored(array: NDArray[Any], labels: dict[str, Any]) -> Values:
+    values = array.view(Values)
+    values.__dict__.update(labels)
+    return values
 
 
 def _cells(figures: dict[str, Any], keys: Sequence[str]) -> list[Cell]:
@@ -137,6 +154,9 @@ class Description(Shown):
     def __getitem__(self, column: str) -> dict[str, Any]:
         return self.columns[column]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
     def to_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "parties": self.parties, "columns": self.columns}
 
@@ -145,7 +165,7 @@ class Description(Shown):
         return pandas().DataFrame.from_dict(self.columns, orient="index")
 
     def grids(self) -> list[Grid]:
-        scale = [[name, *_cells(c, _IN_TABLE)] for name, c in self.columns.items() if c["type"] == "scale"]
+        scale = [[name, *_scale_cells(c)] for name, c in self.columns.items() if c["type"] == "scale"]
         nominal = [
             row for name, c in self.columns.items() if c["type"] != "scale" for row in _level_rows(name, c)
         ]
@@ -165,13 +185,26 @@ class Description(Shown):
         return Grid(["column", *keys], rows)
 
 
+def _scale_cells(column: dict[str, Any]) -> list[Cell]:
+    """With digits enough to show the spread of values that lie far from 0, such as years."""
+    size, spread = abs(column["mean"] or 0), column["std"] or math.inf
+    digits = min(math.ceil(math.log10(size / spread)) + 2, 15) if 100 * spread < size < math.inf else 0
+    cells = _cells(column, _IN_TABLE)
+    return [
+        Precise(cell, digits) if digits and isinstance(cell, float) and key != "std" else cell
+        for key, cell in zip(_IN_TABLE, cells, strict=True)
+    ]
+
+
 def _level_rows(name: str, column: dict[str, Any]) -> list[list[Cell]]:
     levels = list((column["levels"] or {}).items())
     if len(levels) > _MOST_LEVELS_SHOWN:
         levels.sort(key=lambda level: -level[1])
         rest = levels[_MOST_LEVELS_SHOWN - 1 :]
         levels[_MOST_LEVELS_SHOWN - 1 :] = [(f"({len(rest):,} more)", sum(count for _, count in rest))]
-    cells: list[list[Cell]] = [[label, n, float(number(100 * n / column["count"], 3))] for label, n in levels]
+    cells: list[list[Cell]] = [
+        [elided(label, 20), n, float(number(100 * n / column["count"], 3))] for label, n in levels
+    ]
     if reason := column["withheld"].get("levels"):
         cells.append(["(others)" if cells else "(all)", Withheld(reason), Withheld(reason)])
     first, *rest_of = cells or [[None] * 3]

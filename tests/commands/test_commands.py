@@ -169,3 +169,15 @@ asyncio.run(main())
 )
 def test_parties_are_named_after_their_files(paths, names):
     assert party_names(paths) == names
+
+
+async def test_a_local_worker_that_dies_is_named_at_once(files):
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(unpooled.PeerError, match="south"):
+        async with unpooled.local({"data": files}) as federation:
+            data = await federation.dataset("data")
+            max(
+                set(psutil.Process().children(recursive=True)) - before,
+                key=lambda p: (p.create_time(), p.pid),
+            ).kill()
+            await data.sum()

@@ -260,3 +260,21 @@ async def test_a_mended_file_is_served_without_a_restart():
         (running.folder / "data-p0.csv").unlink()
         with pytest.raises(unpooled.DataError, match=r"p0: data-p0\.csv: no such file"):
             await running.data.sum()
+
+
+async def test_a_changed_toml_file_counts_as_changed_data(tmp_path):
+    (tmp_path / "a.csv").write_text("id,a\n1,-9\n2,4\n")
+    (tmp_path / "a.toml").write_text('path = "a.csv"')
+    async with cluster([tmp_path / "a.toml"]) as running:
+        assert await running.data.sum() == -2
+        (tmp_path / "a.toml").write_text('path = "a.csv"\nmissing = [-9]\nleave_out = ["id"]')
+        assert await running.data.sum() == 4
+
+
+async def test_a_summary_in_use_does_not_follow_its_file():
+    async with cluster([table()]) as running:
+        before = await running.data.sum()
+        manifest = next(running.folder.glob("cache/pages/*/*/manifest"))
+        with manifest.open("r+b") as file:
+            file.write(b"\1" * manifest.stat().st_size)
+        assert await running.data.sum() == before

@@ -120,7 +120,7 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         ("?,2\n3,-inf\n", {}, {"c1": [None, 3], "c2": [2, -np.inf]}),
         ("1,5;2\n3;4,25\n", {}, {"c1": [1.5, 3], "c2": [2, 4.25]}),
         ("kg\n70,5\n80\n", {}, {"kg": [70.5, 80]}),
-        ("Title\n\nkg\n70\n", {}, {"kg": [70]}),
+        ("A title\n\nkg\n70\n", {}, {"kg": [70]}),
         ("ward\nNew Wing\nOld Wing\n", {}, {"ward": ["New Wing", "Old Wing"]}),
         ("site,n\ninf,1\nant,2\n", {}, {"site": ["inf", "ant"], "n": [1, 2]}),
         (",x\n0,5\n1,6\n", {}, {"c1": [0, 1], "x": [5, 6]}),

@@ -1,7 +1,10 @@
+import copy
 import math
+import pickle
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from pooled import exact_moments, exact_sum, shards
 
@@ -184,3 +187,45 @@ async def test_a_party_that_lacks_the_dataset_is_named():
             await running.federation.dataset("other")
         with pytest.raises(unpooled.DataError, match="p1, p2: the dataset 'other' is not served"):
             await unpooled.Dataset(running.federation, "other").sum()
+
+
+@pytest.mark.parametrize("split", ["rows", "columns"])
+async def test_per_row_variance_far_from_zero(split):
+    values = np.array([[0.1, 0.1, 0.1], [1e16, 1e16 + 2, 1e16 + 2]])
+    async with cluster(shards(values, split, 2), split=split) as running:
+        assert (await running.data.var(1)).tolist() == pytest.approx([0, 4 / 3], rel=1e-15, abs=0)
+
+
+async def test_text_that_is_named_is_not_taken_for_zero():
+    async with cluster(["n,ward\n1,x\n2,x\n"]) as running:
+        for axis in (None, 1):
+            with pytest.raises(unpooled.UsageError, match="'ward' holds text"):
+                await running.data.sum(axis, columns="ward")
+        sums = await running.data.sum(0)
+    for same in (sums.copy(), copy.deepcopy(sums), pickle.loads(pickle.dumps(sums))):
+        assert same.to_dict() == sums.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (["", ""], "no columns"),
+        (["a,b\n1,2\n", "5,6\n7,8\n"], "p1 has no header"),
+        (["who,what\nx,y\nx,y\n", "Secret,Illness\nx,y\nx,y\n"], "no column name in common"),
+        (["name,age\r\r\nSecret,unknown\r\r\nx,3\r\r\ny,4\r\r\nz,5\r\r\n"], "a word among numbers"),
+        (["name,age\n\nSecret,unknown\nx,3\ny,4\n"], "a word among numbers"),
+        (["Secret,unknown,?\nx,3,4\ny,4,5\n"], "a word among numbers"),
+    ],
+)
+async def test_a_record_is_not_quoted_as_a_header(parts, message):
+    async with cluster(parts) as running:
+        with pytest.raises(unpooled.DataError, match=message) as caught:
+            await running.data.describe()
+        assert "Secret" not in str(caught.value)
+
+
+async def test_codes_saved_as_text_do_not_become_numbers(tmp_path):
+    pd.DataFrame({"postcode": ["90210", "01234"]}).to_parquet(tmp_path / "a.parquet")
+    async with cluster([tmp_path / "a.parquet"]) as running:
+        with pytest.raises(unpooled.DataError, match=r"'postcode', row 2: .* leading zeros"):
+            await running.data.describe()

@@ -153,7 +153,9 @@ async def test_the_log_says_who_got_what_from_which_data():
         least = await running.data.min(0)
         parts(300)[1].to_csv(running.folder / "data-p1.csv", index=False)
         await running.data.count(0)
-        started, first, second = audit.read(running.settings[1].audit_path)
+        started, asked, first, _, second = audit.read(running.settings[1].audit_path)
+        proof = Signed.model_validate_json(json.dumps(asked["signed"]))
+        assert credentials(running).trust.author(proof, "it").name == "analyst" and asked["id"] == first["id"]
         assert running.settings[1].audit_path.stat().st_mode & 0o077 == 0
     assert started["policy"]["min_count"] == 11
     assert (first["analyst"], first["request"]["statistic"]) == ("analyst", "min")

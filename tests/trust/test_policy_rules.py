@@ -83,7 +83,7 @@ async def test_the_declared_type_changes_nothing_that_is_hidden(strict):
     described = await strict.describe(nominal=["flag", "grade", "score", "smooth"])
     assert described["flag"]["levels"] is None and described["flag"]["mode"] == 0
     assert described["grade"]["levels"] == {"0": 137, "3": 100}
-    assert min(described["score"]["levels"].values()) >= 11
+    assert described["score"]["levels"] is None  # its mean and variance are released instead
     assert described["smooth"]["levels"] is None
     for code in (1, 2):
         matrix = await strict.univar([code], columns="flag")
@@ -242,3 +242,52 @@ async def test_the_heart_data_still_gives_a_useful_table(shared):
         assert lacking(column) <= {"min", "max", "range"}
         assert column["median"] == np.nanmedian(values)
         assert column["std"] == pytest.approx(np.nanstd(values, ddof=1), rel=1e-12)
+
+
+async def test_quantiles_and_their_reasons_do_not_follow_a_rare_count():
+    rare = range(1, 11)
+    for rows in (34, 100):
+        table = pd.DataFrame({f"top{k}": np.repeat([0, 1], [rows - k, k]) for k in rare})
+        table = table.assign(
+            **{f"low{k}": np.repeat([1, 2, 3], [k, rows - 15, 15 - k]) for k in range(5, 11)}
+        )
+        async with cluster(by_rows(table), policy="strict") as running:
+            found = (await running.data.quantile(np.arange(21) / 20)).to_dict()["columns"]
+        for kind in ("top", "low"):
+            assert len({str(answer) for name, answer in found.items() if name.startswith(kind)}) == 1
+
+
+async def test_a_party_chooses_between_the_levels_and_the_moments(tmp_path):
+    table = pd.DataFrame({"score": study()["score"], "record": 7000 + np.arange(ROWS)})
+    for rank, part in enumerate(by_rows(table)):
+        part.to_csv(tmp_path / f"{rank}.csv", index=False)
+        (tmp_path / f"{rank}.toml").write_text(
+            f'path = "{rank}.csv"\ntypes = {{score = "ordinal", record = "nominal"}}'
+        )
+    async with cluster(sorted(tmp_path.glob("*.toml")), policy="strict") as running:
+        assert min((await running.data.describe())["score"]["levels"].values()) == 11
+        assert np.isnan(await running.data.mean(0)).all()
+        assert np.isnan(await running.data.quantile(np.arange(21) / 20, columns="record")).all()
+
+
+async def test_like_outliers_and_a_single_partys_column():
+    table = pd.DataFrame({"plain": np.random.default_rng(0).normal(130, 17, 900)})
+    for name, rows, value in [("three", 3, 9999), ("ten", 10, 1234.5), ("one", 1, 290)]:
+        table[name] = table["plain"].mask(table.index < rows, value)
+    table["own"] = table["plain"].where(table.index % 3 == 1)
+    async with cluster(by_rows(table), policy="strict", page_values=500) as running:
+        described = await running.data.describe()
+    assert [name for name in described if described[name]["kurtosis"] is not None] == ["plain"]
+    assert [name for name in described if described[name]["std"] is None] == ["own"]
+    assert "one party" in described["own"]["withheld"]["median"]
+
+
+async def test_a_misspelt_closed_column_and_a_short_roster_are_refused():
+    async with cluster(
+        ["postcode\n1\n"], policy={"base": "open", "closed_columns": ["post_code"]}
+    ) as running:
+        with pytest.raises(unpooled.SettingsError, match="p0: its policy closes 'post_code'"):
+            await running.data.describe()
+    async with cluster(["a\n1\n"] * 2, policy={"base": "open", "parties": ["p0", "p1", "p2"]}) as running:
+        with pytest.raises(unpooled.PolicyError, match="names other parties"):
+            await running.data.describe()

@@ -17,10 +17,14 @@ from .policy import Policy, Rules
 from .sources.source import Split
 
 
+def basis(shard: Shard) -> object:
+    return shard.version, shard.source.split, shard.source.row_range, shard.source.column_range
+
+
 @dataclass(frozen=True)
 class Agreement:
     id: str
-    version: str  # of this party's shard
+    basis: object  # it holds while this stays the same
     parties: list[str]
     rules: Rules  # the strictest of all the parties'
     split: Split
@@ -71,7 +75,7 @@ class Agreement:
         ((low, high),) = pool.span([shard.pages.summary.span])
         return cls(
             id=pool.transcript[:12].hex(),
-            version=shard.version,
+            basis=basis(shard),
             parties=parties,
             rules=rules,
             split=own.split,

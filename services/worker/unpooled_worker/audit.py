@@ -44,6 +44,7 @@ class AuditLog:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._turn = threading.Lock()
+        self._last: str | None = None
         self._others = filelock.FileLock(f"{self.path}.lock", mode=0o600, thread_local=False)
 
     def claim(self) -> None:
@@ -59,10 +60,10 @@ class AuditLog:
     def close(self) -> None:
         self._others.release()
 
-    def write(self, event: str, **facts: Any) -> None:
-        """On the disk when this returns."""
+    def write(self, event: str, *, sync: bool = True, **facts: Any) -> None:
+        """With `sync`, it and all before it are on the disk when this returns."""
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        body = json.dumps({"format": FORMAT, "time": now, "event": event, **facts})[:-1].encode()
+        entry = {"format": FORMAT, "time": now, "event": event, **facts}
         try:
             with self._turn, open(self.path, "a+b", buffering=0, opener=_private) as file:
                 size = file.tell()
@@ -70,14 +71,20 @@ class AuditLog:
                 previous = _hash_in(file.read()) if size else _START
                 if previous is None:
                     raise StorageError("the audit log ends in a damaged line; keep it, and move it aside")
-                line = body + _HASH_KEY + _hash(previous, body).encode() + b'"}\n'
+                if self._last not in (None, previous):  # the file was moved, replaced or cut short
+                    entry["follows"] = self._last
+                body = json.dumps(entry)[:-1].encode()
+                digest = _hash(previous, body)
+                line = body + _HASH_KEY + digest.encode() + b'"}\n'
                 try:
                     while line:
                         line = line[file.write(line) :]
-                    getattr(os, "fdatasync", os.fsync)(file.fileno())
+                    if sync:
+                        getattr(os, "fdatasync", os.fsync)(file.fileno())
                 except OSError:
                     file.truncate(size)
                     raise
+                self._last = digest
         except OSError as error:
             raise StorageError(f"the audit log cannot be written: {error.strerror}") from None
 

@@ -63,9 +63,16 @@ def audit(
         for entry in read(file):
             print(json.dumps(entry))
         return
-    latest = deque(enumerate(read(file), 1), max(last, 1))
-    print_table(["time (UTC)", "analyst", "request", "outcome"], [_row(entry) for _, entry in latest])
-    count, final = latest[-1] if latest else (0, {"hash": "none"})
+    latest: deque[dict[str, Any]] = deque(maxlen=max(last, 1))
+    count, final = 0, {"hash": "none"}
+    for count, final in enumerate(read(file), 1):
+        # An outcome stands for its request's line.
+        for earlier in [e for e in latest if e["event"] == "asked" and e.get("id") == final.get("id")]:
+            latest.remove(earlier)
+        latest.append(final)
+        if "follows" in final:
+            print(f"Line {count} follows a line that is not in this file, with the hash\n{final['follows']}")
+    print_table(["time (UTC)", "analyst", "request", "outcome"], [*map(_row, latest)])
     print(
         printable(f"{file}: the chain holds over {count:,} entries. The last hash is"),
         final["hash"],

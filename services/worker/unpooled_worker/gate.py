@@ -14,7 +14,15 @@ from pydantic import ValidationError
 
 from unpooled import errors
 from unpooled.collectives import BlockingGroup
-from unpooled.errors import AccessError, DataError, PolicyError, StorageError, UnpooledError, UsageError
+from unpooled.errors import (
+    AccessError,
+    DataError,
+    PolicyError,
+    SettingsError,
+    StorageError,
+    UnpooledError,
+    UsageError,
+)
 from unpooled.identity import Credentials
 from unpooled.pool import MaskedPool
 from unpooled.replies import Reply
@@ -22,13 +30,14 @@ from unpooled.requests import Question, Request
 from unpooled.runtime import log
 from unpooled.wire.messages import Model, Order, Signed
 
-from .agreement import Agreement
+from .agreement import Agreement, basis
 from .audit import AuditLog
 from .job import Analysis, Data, Job
 from .layout import listed
-from .pages.cache import CachedSource
 from .pages.shard import Shard, Watch
 from .policy import Policy
+from .served import Served
+from .sources.source import name_key
 
 # Named, not imported, so that a worker compiles only the kernels that it is asked to use.
 ANALYSES = {
@@ -67,7 +76,7 @@ class Gate:
         party: str,
         policy: Policy,
         audit: AuditLog,
-        sources: Mapping[str, CachedSource],
+        sources: Mapping[str, Served],
         credentials: Callable[[], Credentials | None],
     ) -> None:
         self.party = party
@@ -113,16 +122,26 @@ class Gate:
         shards: dict[str, Shard] = {}
         known: dict[str, Agreement] = {}
         try:
+            # Before anything is contributed, and with the signature that proves who asked.
+            self._audit.write(
+                "asked", sync=False, id=entry["id"], signed=signed.model_dump(mode="json", exclude_none=True)
+            )
             request = self._admit(signed, credentials, entry)
             shards = {name: self._shard(name, watch) for name in request.datasets}
+            self._check_closed_columns(shards, watch)
             entry["data"] = {name: shard.version for name, shard in shards.items()}
-            known = {n: a for n, a in self._agreements.copy().items() if a.version == entry["data"].get(n)}
+            known = {
+                n: a
+                for n, a in self._agreements.copy().items()
+                if n in shards and a.basis == basis(shards[n])
+            }
             note = Note(agreements=tuple(known[name].id if name in known else None for name in shards))
         except UnpooledError as error:  # the others hear of it, so that one error names every party at fault
             note = Note(fault=(type(error).__name__, str(error)[:1000]))
 
         pool = MaskedPool(group, signed.text, credentials, self.party, note.model_dump_json())
         parties = [offer.party or f"rank {offer.rank}" for offer in pool.offers]
+        entry["parties"] = parties
         notes = [Note.model_validate_json(offer.note) for offer in pool.offers]
         _raise_faults(parties, notes)
         self._check_roster(parties)
@@ -169,8 +188,24 @@ class Gate:
             raise DataError(f"the dataset {name!r} is not served")
         return self._sources[name].current(watch)
 
+    def _check_closed_columns(self, shards: dict[str, Shard], watch: Watch) -> None:
+        """A misspelt name would leave the real column open."""
+        unmatched = set(map(name_key, self._policy.closed_columns))
+        for name in (*shards, *self._sources):
+            if unmatched:
+                table = (shards.get(name) or self._shard(name, watch)).table
+                unmatched -= {name_key(column.name) for column in table.columns}
+        if unmatched:
+            raise SettingsError(
+                f"its policy closes {min(unmatched)!r}, a column that none of its datasets has"
+            )
+
     def _check_roster(self, parties: list[str]) -> None:
         """Answers from two rosters would differ by the parties that changed."""
+        if self._policy.parties is not None and sorted(parties) != sorted(self._policy.parties):
+            raise PolicyError(
+                f"the policy of {self.party} names other parties than {listed(parties)} (parties)"
+            )
         with self._lock:
             self._roster = self._roster or parties
         if self._policy.fixed_roster and sorted(parties) != sorted(self._roster):
@@ -196,7 +231,9 @@ def _raise_faults(parties: list[str], notes: list[Note]) -> None:
             faults.setdefault(note.fault, []).append(party)
     if faults:
         told = [f"{listed(names)}: {message}" for (_, message), names in faults.items()]
-        raise errors.by_name(next(iter(faults))[0], "; ".join(told[:3]))
+        kinds = [kind for kind, _ in faults]
+        refusals = [kind for kind in kinds if kind in ("AccessError", "PolicyError")]
+        raise errors.by_name((refusals or kinds)[0], "; ".join(told[:3]))
 
 
 def _record(reply: Reply[Model], packed: memoryview) -> dict[str, Any]:

@@ -57,7 +57,8 @@ class Outline(Model):
 
     def names_from(self, offset: int) -> list[str]:
         """Columns without names are numbered on from the parties before."""
-        pairs = zip(self.names, self.numbered, strict=True)
+        pairs = list(zip(self.names, self.numbered, strict=True))
+        offset += bool(offset) and ("c0", True) in pairs
         return [f"c{int(name[1:]) + offset}" if numbered and offset else name for name, numbered in pairs]
 
 
@@ -72,8 +73,20 @@ class Columns:
     holders: NDArray[np.bool_]  # (parties, columns)
 
     @lazy
+    def categorical(self) -> NDArray[np.bool_]:
+        return np.array([kind != "scale" for kind in self.types], np.bool_)
+
+    @lazy
     def _by_key(self) -> dict[str, int]:
         return {name_key(name): place for place, name in enumerate(self.names)}
+
+    def numeric(self, names: Iterable[str] | None) -> NDArray[np.int64]:
+        """For a figure that mixes columns: those named, which must hold numbers, or all that do."""
+        found = self.find(names)
+        text = found[self.text[found]]
+        if len(text) and (names is not None or len(text) == len(found)):
+            raise UsageError(f"the column {self.names[text[0]]!r} holds text, and this figure needs numbers")
+        return found.compress(~self.text[found])
 
     def find(self, names: Iterable[str] | None) -> NDArray[np.int64]:
         """The places of these columns, or of all."""
@@ -109,6 +122,8 @@ def fit(parties: Sequence[str], outlines: Sequence[Outline]) -> Columns:
         raise DataError(f"the parties disagree on the split: {_sides(splits, parties)}")
     arrange = {"rows": _by_rows, "columns": _by_columns, "blocks": _in_blocks}[splits[0]]
     names, own_names, ranges = arrange(parties, outlines)
+    if not names:
+        raise DataError(f"the dataset has no columns: it is empty at {listed(parties)}")
     by_key = {name_key(name): place for place, name in enumerate(names)}
     places = [np.array([by_key[name_key(name)] for name in own], np.int64) for own in own_names]
     holders = np.zeros((len(parties), len(names)), np.bool_)
@@ -121,6 +136,7 @@ Arrangement = tuple[list[str], list[list[str]], list[Range]]  # the pooled names
 
 
 def _by_rows(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangement:
+    _check_related(parties, outlines)
     spellings: dict[str, str] = {}
     for outline in outlines:
         for name in outline.names:
@@ -137,12 +153,32 @@ def _by_rows(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangement
     return names, [outline.names for outline in outlines], [(0, len(names))] * len(outlines)
 
 
+def _check_related(parties: Sequence[str], outlines: Sequence[Outline]) -> None:
+    """Names that are all different may be a first row of data, so none is quoted."""
+    kinds = {party: all(o.numbered) for party, o in zip(parties, outlines, strict=True) if o.names}
+    if len(set(kinds.values())) > 1 and not any(outline.open_ended for outline in outlines):
+        bare = listed(party for party, numbered in kinds.items() if numbered)
+        raise DataError(
+            f"the other parties name their columns, but {bare} has no header; state `names` in a TOML file"
+        )
+    (first, keys), *others = [
+        (party, set(map(name_key, outline.names)))
+        for party, outline in zip(parties, outlines, strict=True)
+        if outline.names
+    ] or [("", set())]
+    if strangers := [party for party, own in others if keys.isdisjoint(own)]:
+        raise DataError(
+            f"{first} has no column name in common with {listed(strangers)}; does a file lack its header "
+            "line, or is this a split by columns? `unpooled inspect` shows a party its names"
+        )
+
+
 def _check_has(party: str, own: list[str], wanted: list[str]) -> None:
     keys = set(map(name_key, own))
     if lacking := [name for name in wanted if name_key(name) not in keys]:
         raise DataError(
             f"{party} lacks the column {listed(map(repr, lacking))}, which another party has; "
-            f"its header line names {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
+            f"its first line gives {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
         )
 
 
@@ -153,8 +189,8 @@ def _by_columns(parties: Sequence[str], outlines: Sequence[Outline]) -> Arrangem
     own_names, offset = [], 0
     for outline in outlines:
         own_names.append(outline.names_from(offset))
-        numbers = [int(n[1:]) for n, flag in zip(outline.names, outline.numbered, strict=True) if flag]
-        offset += max([len(outline.names), *numbers])
+        numbers = [int(n[1:]) for n, flag in zip(own_names[-1], outline.numbered, strict=True) if flag]
+        offset = max([offset + len(outline.names), *numbers])
     names = [name for own in own_names for name in own]
     _check_distinct(names, [party for party, own in zip(parties, own_names, strict=True) for _ in own])
     return names, own_names, list(pairwise(np.cumsum([0, *map(len, own_names)]).tolist()))

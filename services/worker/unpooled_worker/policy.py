@@ -94,6 +94,7 @@ class Policy(Rules):
     version: Literal[1] = 1
     base: Literal["strict", "open"] = "strict"
     fixed_roster: StrictBool = True
+    parties: tuple[str, ...] | None = None
     analysts: tuple[str, ...] | None = None
     datasets: tuple[str, ...] | None = None
     requests: tuple[str, ...] | None = None

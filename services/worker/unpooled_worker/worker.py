@@ -14,7 +14,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Gauge
 
 from unpooled.collectives import BlockingGroup
-from unpooled.errors import DeadlineError, LinkError, SettingsError, UnpooledError
+from unpooled.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
 from unpooled.identity import Credentials
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, run_service
 from unpooled.wire.dial import backoff, dial
@@ -25,26 +25,25 @@ from . import audit, pulse
 from .engine import Engine
 from .gate import Gate, analysis
 from .lanes import Lanes, Post
-from .pages.cache import CachedSource
 from .pages.shard import Shard, Watch
 from .policy import Policy
 from .seat import Seat
+from .served import Served
 from .settings import WorkerSettings
 from .sources import Source
 
 _STOP_SECONDS = 2
 
 
-def check(settings: WorkerSettings) -> tuple[Policy, dict[str, Source]]:
+def check(settings: WorkerSettings) -> Policy:
     """What can be found wrong before any connection is made."""
-    sources = {name: Source.at(path, settings.split) for name, path in settings.data.items()}
-    for source in sources.values():
-        source.files()
+    for path in settings.data.values():
+        Source.at(path, settings.split).files()
     if settings.dask_scheduler and not importlib.util.find_spec("distributed"):
         raise SettingsError(
             "FEDERATED_DASK_SCHEDULER: Dask is not installed; install unpooled's extra `dask`"
         )
-    return Policy.load(settings.policy), sources
+    return Policy.load(settings.policy)
 
 
 def _engine(settings: WorkerSettings) -> Engine:
@@ -58,14 +57,11 @@ def _engine(settings: WorkerSettings) -> Engine:
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
-        self._policy, sources = check(settings)
+        self._policy = check(settings)
         self._credentials = Credentials.of(settings)
         self._engine = _engine(settings)
         self._engine.memory_limit = settings.memory_limit
-        self.sources = {
-            name: CachedSource(source, settings.cache_dir, settings.page_values, self._engine)
-            for name, source in sources.items()
-        }
+        self.sources = {name: Served(path, settings, self._engine) for name, path in settings.data.items()}
         self.registry = CollectorRegistry()
         self._connected = Gauge(
             "unpooled_connected", "1 while enlisted at the tracker.", registry=self.registry
@@ -139,6 +135,10 @@ class Worker:
             )
             await link.send(hello)
             welcome = await link.opening(Welcome)
+            if settings.world_size not in (None, welcome.world_size):
+                raise MembershipError(
+                    f"the tracker's world size is {welcome.world_size}, not {settings.world_size}"
+                )
             party = welcome.party or "party"
             gate = self._gate or await asyncio.to_thread(self._open_gate, party)
             gate.party = party  # a party without a name is called after its rank

@@ -2,12 +2,6 @@
 
 import os
 import sys
-from importlib.metadata import entry_points
-
-from cyclopts import App
-
-from unpooled.errors import DataError, UnpooledError
-from unpooled.runtime import VERSION
 
 _OWN_COMMANDS = {
     "demo": "unpooled.cli.demo:demo",
@@ -30,6 +24,20 @@ _OWN_COMMANDS = {
 
 
 def main() -> None:
+    try:
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run() -> None:
+    from importlib.metadata import entry_points
+
+    from cyclopts import App
+
+    from unpooled.errors import DataError, UnpooledError
+    from unpooled.runtime import VERSION
+
     # Set before numpy loads: BLAS's spinning threads would take the cores from our own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)

@@ -54,8 +54,12 @@ class CachedSource:
         self._touched = 0.0
         self._closed = False
 
-    def close(self) -> None:
+    def abandon(self) -> None:
+        """Stop any load. A shard that is in use stays whole."""
         self._closed = True
+
+    def close(self) -> None:
+        self.abandon()
         self._loader.shutdown(cancel_futures=True)
 
     def start(self) -> Future[Shard]:
@@ -147,7 +151,7 @@ class CachedSource:
     def _check(self, share: float | None = None) -> None:
         self._share = share
         if self._closed:
-            raise StorageError("the worker is stopping")
+            raise StorageError("the worker is stopping, or the source was described anew; ask again")
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -180,8 +184,9 @@ def _lock_of(home: Path) -> filelock.BaseFileLock:
 
 
 def _worth_retrying(loading: Future[Shard]) -> bool:
-    """A fault in the file stays until the file changes; a full disk may have been cleared."""
-    return loading.done() and not isinstance(loading.exception(), DataError | None)
+    """A fault in the file stays until the file changes; a full disk or a lost drive may be mended."""
+    error = loading.exception() if loading.done() else None
+    return error is not None and (not isinstance(error, DataError) or error.passing)
 
 
 def _prune(root: Path) -> None:

@@ -139,7 +139,7 @@ def fetch(path: Path) -> Page:
 
 
 def forget(folder: Path) -> None:
-    """Let go of a deleted folder's pages, so that the disk gets their space back."""
+    """Let go of a folder's deleted pages, so that the disk gets their space back."""
     with _mapped_lock:
-        for path in [path for path in _mapped if path.parent == folder]:
+        for path in [path for path in _mapped if path.parent == folder and not path.exists()]:
             del _mapped[path]

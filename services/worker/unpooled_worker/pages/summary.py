@@ -96,9 +96,11 @@ class Summary:
 
     @classmethod
     def stored_in(cls, page: Page) -> Self:
-        low, high = page.arrays["span"].tolist()
+        """A copy, since it is kept and the page's file is not checked again."""
+        arrays = {name: array.copy() for name, array in page.arrays.items()}
+        low, high = arrays["span"].tolist()
         powers = [
-            Fixed(page.arrays[f"power{which}"], power_span((low, high), power)[0])
+            Fixed(arrays[f"power{which}"], power_span((low, high), power)[0])
             for which, power in enumerate(POWERS)
         ]
-        return cls(page.arrays["counts"], page.arrays["ends"], powers, (low, high))
+        return cls(arrays["counts"], arrays["ends"], powers, (low, high))

@@ -163,6 +163,7 @@ class DenseTable:
         wordy = parsed.words[codes].any(axis=1)
         for at, column in enumerate(columns):
             if column.holds == "numbers" and not wordy[at]:
+                self._refuse_padded_codes(column, batch[at], lines)
                 continue
             spelt = codes[at]
             filled = present[spelt]
@@ -176,6 +177,7 @@ class DenseTable:
                 self._refuse_mixture(column, numbers, words, parsed.unclear[spelt] & filled, batch[at], lines)
                 words = filled
             else:
+                self._refuse_padded_codes(column, batch[at], lines)
                 self._settle(column, "numbers", ~np.isnan(values[at]), lines)
                 continue
             self._settle(column, "text", words, lines)
@@ -227,6 +229,14 @@ class DenseTable:
         if odd.any():
             row = int(odd.argmax())
             raise self._job.error(cause, lines[row], column.name, f"the cell is {cells[row].as_py()!r}")
+
+    def _refuse_padded_codes(self, column: _Column, cells: pa.Array, lines: Integers) -> None:
+        """Where a format has types, text such as 01234 was saved as text on purpose."""
+        if self._job.unit == "row" and not self._stated.declared(column.name):
+            row = pc.index(pc.match_substring_regex(cells, r"^\s*0\d"), True).as_py()
+            if row >= 0:
+                cause = f"text that reads as a number with leading zeros; {state(f'{_AS_TEXT} or as scale')}"
+                raise self._job.error(cause, lines[row], column.name, f"the cell is {cells[row].as_py()!r}")
 
     def _labels(self, column: _Column) -> list[str] | None:
         if column.holds != "text" or column.job is None:

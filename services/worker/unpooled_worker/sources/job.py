@@ -41,7 +41,9 @@ class Job:
         except Exception as error:
             system = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None
             cause = system or "the file is damaged, cut short, or not in the format that it seems to be"
-            raise self.error(cause, private=f"{type(error).__name__}: {error}") from None
+            failure = self.error(cause, private=f"{type(error).__name__}: {error}")
+            failure.passing = system is not None
+            raise failure from None
 
     def note(self, topic: str, finding: str) -> None:
         """Record how the file was understood. A folder's files may each add their own finding."""

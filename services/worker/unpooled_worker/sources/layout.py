@@ -88,7 +88,8 @@ def _rows_above_names(
         # The first column may go without a name, as an index does.
         is_full = len(names) >= used - (used > 1 and not row.cells[0]) and len(row.cells) >= width - 1
         # In a narrow table a title is as wide as the header, and only the gap below it tells.
-        heads_names = used <= 2 and has_numbers and gaps[count + 1] and _all_words(rows[count + 1])
+        set_apart = gaps[count + 1] and not gaps[count + 2] and " " in "".join(names)
+        heads_names = used <= 2 and has_numbers and set_apart and _all_words(rows[count + 1])
         if is_full and all(map(is_word, names)) and not heads_names and not _is_comment(row):
             most = len(names) - 1 if has_numbers else min(1, len(names) - 1)
             are_short = all(above.filled <= most or _is_comment(above) for above in rows[:count])
@@ -127,6 +128,8 @@ def _is_header(job: Job, first: Row, below: list[Row], markers: set[str]) -> boo
     numbers = [cell for cell in first.cells if cell not in markers and is_number(cell)]
     over_numbers = [at for at in words if at in numeric and at not in may_mix]
     like_data = any(first.cells[at] in columns[at] or standard(first.cells[at]) for at in words)
+    # NA is left out, since it is also how a laboratory heads its column for sodium.
+    like_data |= any(first.cells[at] in markers - {"", "NA"} for at in numeric)
     if over_numbers and (numbers or like_data or all(_SLIP.match(first.cells[at]) for at in over_numbers)):
         cause = f"a word among numbers, unless this {job.unit} is a header; correct it, or {fix}"
         at = over_numbers[0]

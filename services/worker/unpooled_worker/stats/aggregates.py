@@ -26,6 +26,8 @@ def figure_of(request: Aggregate, screened: Screened) -> Figure:
 
 
 def _screen(request: Aggregate, job: Job) -> tuple[Sheet, Figure]:
+    if request.whole:
+        job.data.agreed.columns.numeric(request.columns)
     sheet = Sheet.of(request, job, POWER_OF.get(_moment(request), 0))
     figure = figure_of(request, sheet.screened)
     if request.whole:  # or the whole, less the other columns, would give a withheld one back

@@ -1,7 +1,7 @@
 """A party's values of some pooled columns, in no order of rows: all that a statistic of one column needs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ class Bags:
     span: Span
     pooled_rows: int  # no bag has more over all parties
     watch: Watch
+    categorical: NDArray[np.bool_] = field(kw_only=True)  # by the parties' word, not the analyst's
 
     @classmethod
     def of(cls, data: Data, columns: NDArray[np.int64]) -> Self:
@@ -41,6 +42,7 @@ class Bags:
             agreed.span,
             agreed.rows,
             data.watch,
+            categorical=agreed.columns.categorical[columns],
         )
 
     def __len__(self) -> int:

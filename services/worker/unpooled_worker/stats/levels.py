@@ -83,7 +83,9 @@ def count_levels(bags: Bags, pool: Pool, own_zeros: Integers, limits: Integers) 
         flags, sizes = pool.sum(np.array([too_many, np.bincount(own[0], minlength=len(bags))], np.int64))
         too_many = flags > 0
         own = np.ascontiguousarray(own[:, ~too_many[own[0]]])
-        own_levels, columns, counts = _pool_levels(bags, pool, own, 4 * sizes * ~too_many)
+        # In coarse steps, since the tracker and the analyst see the size of a round.
+        cells = (sizes > 0) * ~too_many << np.frexp(np.maximum(sizes, 16) - 1)[1].astype(np.int64) + 2
+        own_levels, columns, counts = _pool_levels(bags, pool, own, cells)
     sizes = np.bincount(columns, minlength=len(bags))
     return Levels(too_many | (sizes > limits), starts_of(sizes), counts, bags, pool, own, own_levels)
 
@@ -117,7 +119,7 @@ def _pool_levels(bags: Bags, pool: MaskedPool, own: Integers, cells: Integers) -
     tags = pool.tags(
         column.to_bytes(8) + text for column, text in zip(own[0].tolist(), _spellings(bags, own), strict=True)
     )
-    weight = np.frombuffer(os.urandom(8 * len(tags)), np.uint64) | 1
+    weight = np.frombuffer(os.urandom(8 * len(tags)), np.uint64)
     one, two = tags[:, 0], tags[:, 1]
     # With one level in a cell, sum 0 times sum 3 equals sum 1 times sum 2; with more, almost never.
     terms = np.array([weight, weight * one, weight * two, weight * one * two, own[2].astype(np.uint64)])

@@ -20,7 +20,7 @@ from unpooled_worker.pages.page import Page
 
 from .sorted_scan import Floats, Integers, flipped
 
-_COUNT, _SUM, _SQUARES, _LEAST, _MOST = range(5)
+_COUNT, _SUM, _SQUARES, _LEAST, _MOST = range(5)  # sums and squares are of the distances from a centre
 _BLOCK_ROWS = 1024  # their running sums stay in the fastest cache
 
 
@@ -40,7 +40,7 @@ def _fold(what: int, values: Any, centres: Any, high: Any, low: Any) -> None:
             high[row] += values[row] == values[row]
     elif what == _SUM:
         for row in range(len(values)):
-            _add(high, low, row, values[row] if values[row] == values[row] else 0.0)
+            _add(high, low, row, values[row] - centres[row] if values[row] == values[row] else 0.0)
     elif what == _SQUARES:
         for row in range(len(values)):
             _add(high, low, row, (values[row] - centres[row]) ** 2 if values[row] == values[row] else 0.0)
@@ -87,12 +87,12 @@ def fold_rows(page: Page, what: int, slots: Integers, centres: Floats | None) ->
     else:
         stored = np.count_nonzero(ends > begins)
         _fold_dense(what, page.values, begins[ends > begins], centres, high, low)
-    if what != _SUM and np.any(zeros := len(slots) - stored):
+    if np.any(zeros := len(slots) - stored):
         if what >= _LEAST:
             high = np.fmin(high, np.where(zeros > 0, 0.0, np.nan))
         else:
             with np.errstate(all="ignore"):
-                low += zeros * (centres**2 if what == _SQUARES else 1.0)
+                low += zeros * (-centres) ** what
     return page.first_row, high, low
 
 
@@ -144,8 +144,7 @@ def _screen(request: PerRow, job: Job) -> Integers:
     if not job.rules.per_row:
         raise PolicyError("a party's policy releases nothing per row; every party must set per_row = true")
     agreed = job.data.agreed
-    asked = agreed.columns.find(request.columns)
-    asked = asked[~agreed.columns.text[asked]]
+    asked = agreed.columns.numeric(request.columns)
     job.data.require_open(asked)
     slots: Integers = agreed.slots[asked]
     return slots.compress(slots != ABSENT)
@@ -160,8 +159,11 @@ def _compute(request: PerRow, job: Job, slots: Integers) -> Reply[Rows]:
         values = folder.total(_SUM) / folder.total(_COUNT)
     elif statistic in ("var", "std"):
         count = folder.total(_COUNT, None)
-        squares = folder.total(_SQUARES, None, folder.total(_SUM, None) / count)
-        values = np.where(count > 1, squares / (count - 1), np.nan) ** (0.5 if statistic == "std" else 1)
+        means = folder.total(_SUM, None) / count
+        # The mean is rounded, so the distances from it do not quite add up to 0.
+        squares, drift = (folder.total(what, None, means) for what in (_SQUARES, _SUM))
+        variance = np.where(count > 1, np.maximum(squares - drift * (drift / count), 0) / (count - 1), np.nan)
+        values = np.sqrt(variance) if statistic == "std" else variance
     else:
         values = folder.total({"count": _COUNT, "sum": _SUM, "sumsq": _SQUARES}[statistic])
     return Reply(Rows(rows=job.data.agreed.rows), values, joint=job.data.agreed.split != "rows")

@@ -34,13 +34,18 @@ class Profile:
 
         numeric = ~bags.text  # a label's code means nothing beyond its party
         counts = np.array(
-            [bags.rows - missing, missing, *np.array([negative, self.own_zeros, *infinite]) * numeric]
+            [
+                bags.rows - missing,
+                missing,
+                self._own_any,
+                *np.array([negative, self.own_zeros, *infinite]) * numeric,
+            ]
         )
         powers = [Fixed(part.limbs * numeric, part.low) for part in own.powers]
         spans = [power_span(bags.span, power) for power in POWERS[: len(powers)]]
         counts, sums = pool.sum_exact(counts, powers, spans)
-        self.count, self.missing, self._negative, self._zeros = counts[:4]
-        self.moments = Moments(self.count, counts[4:], sums)
+        self.count, self.missing, self.holders, self._negative, self._zeros = counts[:5]
+        self.moments = Moments(self.count, counts[5:], sums)
 
     def at_ranks(self, columns: Integers, ranks: Integers) -> Found:
         """Zeros are known from the counts, so a sparse column's quantiles seldom need a search."""

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.lazy import lazy
-from unpooled.pool import Pool
+from unpooled.pool import MaskedPool, Pool
 from unpooled.replies import Categories
 from unpooled_worker.pages.kinds import owners
 from unpooled_worker.policy import Rules
 
 from .bags import Bags
-from .disclosure import FEW_LEVELS, HIDDEN_FOR_POWER, SOME_LEVELS, dominated, hidden_cells
+from .disclosure import FEW_FOR_SHAPE, FEW_LEVELS, SOME_LEVELS, dominated, hidden_cells
 from .levels import count_levels
 from .moments import POWER_OF
 from .profile import Profile
@@ -23,6 +23,7 @@ from .sorted_scan import Floats, Integers
 Flags = NDArray[np.bool_]
 Reasons = NDArray[np.object_]  # "" where there is none
 TEXT = "the column holds text"
+_GRIDS = (20, 4, 2)  # each holds the next
 
 
 def because(flags: Flags, reason: str) -> Reasons:
@@ -59,9 +60,13 @@ class Screened:
         self._nominal = np.zeros(len(bags), np.bool_) if nominal is None else nominal
         self.profile = Profile(bags, pool, highest)
         self._n, self._least = self.profile.count, rules.min_count
+        self._rare_value = f"it would give away a value that fewer than {self._least} rows have"
         scarce = because(
             (self._n > 0) & (self._n < self._least), f"fewer than {self._least} rows have a value"
         )
+        if isinstance(pool, MaskedPool) and pool.group.world_size > 1 and not rules.per_party:
+            alone = "only one party has values, so it would be that party's own figure (per_party)"
+            scarce = first(scarce, because(self.profile.holders == 1, alone))
         self._any_figure = first(bags.closed, scarce)
         self._any_number = first(bags.closed, because(bags.text, TEXT), scarce)
 
@@ -79,24 +84,22 @@ class Screened:
     def _solvable(self) -> Reasons:
         if self._least <= 1:
             return self._any_number
-        reason = f"it would give away a value that fewer than {self._least} rows have"
-        return first(self._any_number, because(self._cells.guarded, reason))
+        return first(self._any_number, because(self._cells.guarded, self._rare_value))
 
     @lazy
     def _by_power(self) -> dict[int, Reasons]:
         """A moment that is withheld takes the higher ones with it."""
-        reasons, by_power = self._solvable, {}
-        heavy = (
-            dominated(self.profile, self._highest, self.rules.dominance) if self.rules.dominance < 1 else None
-        )
+        reasons, by_power, rules = self._solvable, {}, self.rules
+        heavy = None
+        if rules.dominance < 1:
+            heavy = dominated(self.profile, self._highest, rules.dominance, self._least)
         for power in range(1, self._highest + 1):
-            if self._least > 1:
-                few = (self._cells.hidden > 0) & (self._cells.hidden < HIDDEN_FOR_POWER[power])
-                reasons = first(
-                    reasons, because(few, "with the counts of its levels, it would give rare ones away")
-                )
+            if self._least > 1 and power == 3:
+                few = (self._cells.hidden > 0) & (self._cells.sizes <= FEW_FOR_SHAPE)
+                reasons = first(reasons, because(few, self._rare_value))
             if heavy is not None:  # the fourth power's test stands for the third's too
-                reasons = first(reasons, because(heavy[min(power, 3) - 1], "one or two rows dominate it"))
+                rows = "one or two rows" if power < 3 else "a few rows"
+                reasons = first(reasons, because(heavy[min(power, 3) - 1], f"{rows} dominate it"))
             by_power[power] = reasons
         return by_power
 
@@ -136,6 +139,8 @@ class Screened:
             allowed = (np.abs(q - nearest) < 1e-9) | (q == 1)
             reasons = first(reasons, because(~allowed, f"the policy allows only multiples of {step}%"))
             q = np.where(allowed & (q != 1), nearest, q)
+        if self._least > 1:
+            reasons = first(reasons, because(self._cells.guarded & ~self._far_apart(q), self._rare_value))
         sought = ~reasons.astype(bool) & (n > 0) & (True if wanted is None else wanted)
         position = q * (n - 1)
         # 0.35 * 20 is not quite 7; under a policy, that must not count as a step towards the next row.
@@ -147,7 +152,7 @@ class Screened:
         ranks = np.array([np.floor(position), np.ceil(position)], np.int64)
         if middle_mean is not None:
             ranks = np.concatenate([ranks, [[n // 4], [n - 1 - n // 4]]], axis=1)
-            sought = np.concatenate([sought, [middle_mean & ~self._any_number.astype(bool) & (n > 0)]])
+            sought = np.concatenate([sought, [middle_mean & ~self._solvable.astype(bool) & (n > 0)]])
         found, barred = self._at_ranks(ranks, sought)
 
         (low, high), weight = found.values[:, : len(q)], position - np.floor(position)
@@ -160,14 +165,19 @@ class Screened:
         means[columns] = self.profile.middle_mean(columns, *ends)
         return Order(figures, Figure(means, reason))
 
+    def _far_apart(self, q: Floats) -> Flags:
+        """On a grid of `min_count` rows or more. Closer quantiles would show where a hidden level ends."""
+        parts = np.select([self._n >= self._least * parts for parts in _GRIDS], _GRIDS, 1)
+        return np.asarray((np.abs(q * parts - np.round(q * parts)) < 1e-9) & ~self._cells.levels.too_many)
+
     def _at_ranks(self, ranks: Integers, sought: Flags) -> tuple[Found, Reasons]:
         """For pairs of ranks. The search stops `tail_rows` short of each end; only ties reach it."""
         tail = max(self.rules.tail_rows, 1)
         chosen = np.broadcast_to(sought & (self._n >= tail), ranks.shape)
         columns = chosen.nonzero()[-1]
-        part = self.profile.at_ranks(
-            columns, np.minimum(np.maximum(ranks[chosen], tail - 1), self._n[columns] - tail)
-        )
+        n = self._n[columns]
+        short = np.minimum(tail - 1, (n - 1) // 2)
+        part = self.profile.at_ranks(columns, np.clip(ranks[chosen], short, n - 1 - short))
         values, below, equal = np.full(ranks.shape, np.nan), np.zeros_like(ranks), np.zeros_like(ranks)
         values[chosen], below[chosen], equal[chosen] = part.values, part.below, part.equal
         inside = (
@@ -175,14 +185,10 @@ class Screened:
         )
         reasons = because(sought & ~inside.all(axis=0), f"fewer than {tail} rows lie at or beyond it")
         if self._least > 1:
-            # Where a hidden level ends shows in quantiles that lie close, or in one that falls on that end.
-            close = self._n * (self.rules.quantile_step or 0) < 100 * self._least
-            hidden = (equal <= self._cells.largest_hidden) & (
-                close | (values[0] != values[1]) | (equal < self._least)
-            )
-            reasons = first(
-                reasons, np.where(sought & self._cells.guarded & hidden.any(axis=0), self._solvable, "")
-            )
+            on_edge = (equal <= self._cells.largest_hidden) & (values[0] != values[1])
+            telling = (on_edge | (equal < self._least) | ~inside).any(axis=0)
+            # One reason for all, or the reasons would tell a rare level from the rows beyond it.
+            reasons = first(because(sought & self._cells.guarded & telling, self._rare_value), reasons)
         return Found(values, below, equal), reasons
 
     def categories(self) -> dict[int, tuple[Categories, dict[str, str]]]:
@@ -222,6 +228,8 @@ class Screened:
                 levels=None if hides_all else [*counts],
             )
             reason = f"it would give away a count below {least}"
+            if not (cells.by_level[column] or self._n[column] < least * len(own)):
+                reason += ", with the column's moments; the parties can declare it nominal instead"
             lacking = {name: reason for name, value in figures if value is None and hides_all}
             if counts and len(counts) < len(own):
                 lacking["levels"] = (
@@ -243,12 +251,13 @@ class _Cells:
         self.sizes = np.diff(levels.starts)
         self.hidden, self.largest_hidden = np.zeros((2, len(bags)), np.int64)
         rare = np.unique(owners(levels.starts)[levels.counts < rules.min_count])
+        # Some counts and the moments would give the other counts, so a column gets one or the other.
+        self.by_level: Flags = bags.categorical | (self.sizes <= FEW_LEVELS) & ~levels.too_many
         for column in rare[~levels.too_many[rare]].tolist():
             counts = sorted(levels.counts[levels.starts[column] : levels.starts[column + 1]].tolist())
-            has_moments = not bags.text[column] and len(counts) > FEW_LEVELS
-            hidden = hidden_cells(counts, rules.min_count, HIDDEN_FOR_POWER[2] if has_moments else 2)
+            hidden = hidden_cells(counts, rules.min_count) if self.by_level[column] else len(counts)
             self.hidden[column], self.largest_hidden[column] = hidden, counts[hidden - 1]
-        self.guarded: Flags = (self.hidden > 0) & (self.sizes <= FEW_LEVELS)
+        self.guarded: Flags = self.by_level & ((self.hidden > 0) | levels.too_many & usable)
 
 
 @np.errstate(all="ignore")

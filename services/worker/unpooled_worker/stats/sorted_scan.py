@@ -82,6 +82,17 @@ def sum_between(page: Page, slots: Integers, lows: Floats, highs: Floats, span: 
     return sum_powers(page.values, begins, stops, span, 1)[1]
 
 
+def tails(page: Page, slots: Integers, rows: int) -> Floats:
+    """For each slot, so many of the least of x and of -x, or inf: (2, rows, slots)."""
+    (begins, ends), steps = page.bounds(slots), np.arange(rows)[:, None]
+    found, there = np.full((2, rows, len(slots)), np.inf), steps < ends - begins
+    found[0, there], found[1, there] = (
+        page.values[(begins + steps)[there]],
+        -page.values[(ends - 1 - steps)[there]],
+    )
+    return found
+
+
 @kernel("i8[:] i8[:] i8[:] i8[:] !i8[::]")
 def _find_runs(bits: Any, begins: Any, ends: Any, most: Any, runs: Any) -> int:
     found = 0

@@ -115,7 +115,7 @@ def scale_figures(screened: Screened, scale: Flags, with_maximum: Flags) -> dict
 
 def _screen_describe(request: Describe, job: Job) -> tuple[Sheet, Flags]:
     columns = job.data.agreed.columns
-    nominal = np.array([kind != "scale" for kind in columns.types], np.bool_)
+    nominal = columns.categorical.copy()
     nominal[columns.find(request.nominal)] = True
     sheet = Sheet.of(request, job, 4, nominal[columns.find(request.columns)])
     return sheet, ~nominal[sheet.columns]
