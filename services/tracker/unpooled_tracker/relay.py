@@ -1,7 +1,6 @@
 """Passes an analyst's request to every worker, and their answer back."""
 
 import asyncio
-import math
 import secrets
 import time
 
@@ -114,7 +113,7 @@ class _Job:
             await self._analyst.send(b"", chunk)
 
     async def _compute(self) -> list[tuple[Part, memoryview]]:
-        near = all((lane.link.pipe.connection.round_trip or math.inf) < NEAR_SECONDS for lane in self._lanes)
+        near = all(lane.link.pipe.connection.distance < NEAR_SECONDS for lane in self._lanes)
         for lane in self._lanes:
             lane.link.near = near
         order = encode(self._order.model_copy(update={"near": near}))

@@ -70,6 +70,7 @@ class Connection(asyncio.BufferedProtocol):
         self._answered: asyncio.Future[None] | None = None
         self.watched = client  # an analyst's busy loop may miss pings, so the tracker opts in
         self.round_trip: float | None = None
+        self.distance = float("inf")  # the least round trip, since a busy peer answers late
         self.ping_timeout = ping_timeout
         self._tick_seconds = ping_timeout / 8
         self._silent_ticks = 0
@@ -136,6 +137,7 @@ class Connection(asyncio.BufferedProtocol):
             self._answered = None
         if self._pinged:
             self.round_trip, self._pinged = time.monotonic() - self._pinged, None
+            self.distance = min(self.distance, self.round_trip)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._splitter.space()
