@@ -76,20 +76,20 @@ class Forest:
         nodes = np.array(
             [np.full(len(order), -1), leaves, 0 * leaves, leaves, 0 * leaves, self.covers[order]]
         ).T
-        sets = []
-        for at in np.flatnonzero(self.links[order, 2] != order).tolist():
-            feature, offset, _ = self.links[node := order[at]].tolist()
-            sides = self.sides[offset : offset + bins.sizes[feature]]
-            if bins.categorical[feature]:
-                sets.append(np.flatnonzero(sides[:-1]).tolist())
-                threshold = 0.0
-            else:  # with no bin on the left, the split only sets missing values apart
-                left = int(sides.argmax())
-                threshold = bins.cuts[bins.cut_starts[feature] + left - 1] if left else -LARGEST
-            gain = min(self.gains[node], LARGEST)  # it is only reported
-            default_left = not sides[index.missing[feature]]
-            nodes[at, :5] = feature, threshold, default_left, self.weights[node], gain
-        return nodes, sets
+        splits = np.flatnonzero(self.links[order, 2] != order)
+        features, offsets, _ = self.links[own := order[splits]].astype(np.int64).T
+        categorical = bins.categorical[features]
+        # With no bin on the left, a split only sets missing values apart.
+        rights = np.flatnonzero(self.sides)
+        left = np.where(categorical, 0, rights[rights.searchsorted(offsets)] - offsets)
+        thresholds = np.where(categorical, 0, -LARGEST)
+        thresholds[left > 0] = bins.cuts[(bins.cut_starts[features] + left - 1)[left > 0]]
+        default_left = self.sides[offsets + index.missing[features]] == 0
+        gains = self.gains[own].clip(max=LARGEST)  # they are only reported
+        nodes[splits, :5] = np.array([features, thresholds, default_left, self.weights[own], gains]).T
+        ends = offsets + bins.sizes[features] - 1
+        runs = zip(offsets[categorical], ends[categorical], strict=True)
+        return nodes, [np.flatnonzero(self.sides[start:end]).tolist() for start, end in runs]
 
     def sample(self, nodes: Integers, features: int, request: Boost, rounds: int) -> NDArray[np.bool_]:
         """The features that these nodes, of one depth, may split on. Hashes make it free of their order."""

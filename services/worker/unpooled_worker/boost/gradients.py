@@ -61,7 +61,7 @@ class Scale:
 @inline
 def _exp(x: float) -> float:
     x = min(max(x, -700.0), 700.0)
-    twos = np.floor(x / _LOG_2 + 0.5)
+    twos = np.floor(x * (1 / _LOG_2) + 0.5)
     rest, total = x - twos * _LOG_2, 0.0
     for term in _TAYLOR:
         total = total * rest + term
@@ -82,6 +82,7 @@ def _differentiate(
 ) -> None:
     first, second = np.empty(_RUN, np.float32), np.empty(_RUN, np.float32)
     peaks, totals, damping = np.empty(_RUN), np.empty(_RUN), _exp(step)
+    factor_1, factor_2, limit_1, limit_2 = factors[0], factors[1], limits[0], limits[1]
     for start in range(0, len(labels), _RUN):
         y = labels[start : start + _RUN]
         if loss == SOFTMAX:
@@ -112,9 +113,10 @@ def _differentiate(
             for at in range(len(y)):
                 exponents[0, np.uint32(np.float32(first[at]).view(np.uint32) >> 23 & 255)] += 1
                 exponents[1, np.uint32(np.float32(second[at]).view(np.uint32) >> 23 & 255)] += 1
-                # A value past a limit shows in the exponents, and then these are not used.
-                pairs[at, 0] = np.rint(min(max(first[at] * factors[0], -limits[0]), limits[0]))
-                pairs[at, 1] = np.rint(min(max(second[at] * factors[1], 1.0), limits[1]))
+            # A value past a limit shows in the exponents, and then these are not used.
+            for at in range(len(y)):
+                pairs[at, 0] = np.rint(min(max(first[at] * factor_1, -limit_1), limit_1))
+                pairs[at, 1] = np.rint(min(max(second[at] * factor_2, 1.0), limit_2))
 
 
 def differentiate(page: Page, scratch: Scratch, request: Boost, rounds: int, scale: Scale) -> Integers:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from unpooled.errors import LimitError
-from unpooled.pool import Pool
+from unpooled.pool import MaskedPool
 from unpooled.requests import Boost
 from unpooled_worker.stats.sorted_scan import Integers
 
@@ -26,7 +26,7 @@ class Growth:
         self,
         request: Boost,
         plan: Plan,
-        pool: Pool,
+        pool: MaskedPool,
         sample: Sample,
         counts: Integers,
         scale: Scale,
@@ -79,20 +79,22 @@ class Growth:
             used.repeat(self._bins.sizes, axis=1), [(0, 0), (0, 1)], constant_values=1
         )
         bounds = np.stack([rows, rows << self._scale.bits[1], rows][: self._lanes], axis=2)
-        return self._pooled(roots, bounds, np.arange(len(roots)), extra)
+        histograms = np.empty_like(bounds)
+        return histograms, self._fill(histograms, roots, bounds, np.arange(len(roots)), extra)
 
-    def _pooled(
-        self, nodes: Integers, bounds: Integers, parents: Integers, extra: Integers
-    ) -> tuple[Integers, Integers]:
+    def _fill(
+        self, histograms: Integers, nodes: Integers, bounds: Integers, parents: Integers, extra: Integers
+    ) -> Integers:
+        """With the nodes' pooled sums. Returns the pooled `extra`."""
         routes, trees = self.forest.routes(self._sample.index), self.forest.trees[nodes]
-        parts = self._sample.scan(accumulate, routes, nodes, trees, self._lanes)
-        if (histograms := next(parts, None)) is None:
-            histograms = np.zeros((len(nodes), *bounds.shape[1:]), np.int64)
-        histograms = np.require(histograms, requirements="W")
-        for part in parts:
-            histograms += part
-        bits = self._scale.bits[0]
-        return histograms, pool_histograms(self._pool, histograms, bounds, parents, self._counts, bits, extra)
+        histograms[:] = 0
+        into = histograms if self._sample.in_turn else self._lanes
+        for part in self._sample.scan(accumulate, routes, nodes, trees, into):
+            if part is not histograms:
+                histograms += part
+        return pool_histograms(
+            self._pool, histograms, bounds, parents, self._counts, self._scale.bits[0], extra
+        )
 
     def _expand(self, nodes: Integers, histograms: Integers, depth: int) -> None:
         allowed = self.forest.sample(nodes, len(self._bins.sizes), self._request, self._rounds)
@@ -108,7 +110,7 @@ class Growth:
             swapped = chosen.sums[:, 1, -1] < chosen.sums[:, 0, -1]
             light, heavy = np.where(swapped[:, None], children[:, ::-1], children).T
             both = np.empty((2, len(parents), *histograms.shape[1:]), np.int64)
-            both[0] = self._pooled(light, histograms, parents, _NOTHING)[0]
+            self._fill(both[0], light, histograms, parents, _NOTHING)
             for parent, own, sibling in zip(parents, *both, strict=True):
                 np.subtract(histograms[parent], own, out=sibling)
             self._expand(np.append(light, heavy), both.reshape(-1, *both.shape[2:]), depth + 1)

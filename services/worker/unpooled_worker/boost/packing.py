@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.pool import Pool
+from unpooled.pool import MaskedPool
 from unpooled_worker.compiled import inline, kernel
 from unpooled_worker.stats.sorted_scan import Integers
+
+_SIGNED = 1 << 7  # marks a width
 
 
 @inline
@@ -25,45 +27,52 @@ def _measure(bound: Any, counts: Any, gradient_bits: int, widths: Any) -> None:
     for cell in range(len(counts)):
         # Every row's hessian is at least 1, so the last lane bounds the rows, be it their count or not.
         rows = min(counts[cell], bound[cell, np.uint64(lanes - 1)])
-        widths[cell, 0] = _bits(rows) + gradient_bits + 1 if rows else 0
+        widths[cell, 0] = _bits(rows) + gradient_bits + 1 | _SIGNED if rows else 0
         widths[cell, 1] = _bits(bound[cell, 1]) if rows else 0
         if lanes > 2:
             widths[cell, 2] = _bits(rows) if rows else 0
 
 
-@kernel("i8[:::] i8[:] i8[:] i8 i8[:::] !u1[:::] !i8[:]")
+@kernel("i8[:::] i8[:] i8[:] i8 i8[:::] i8 !u1[:::] !i8[:]")
 def _pack(
-    bounds: Any, parents: Any, counts: Any, gradient_bits: int, histograms: Any, widths: Any, words: Any
+    bounds: Any,
+    parents: Any,
+    counts: Any,
+    gradient_bits: int,
+    histograms: Any,
+    lift: int,
+    widths: Any,
+    words: Any,
 ) -> int:
+    """One party lifts each signed field by half its range, so that no pooled one borrows from its neighbour."""
     for node, parent in enumerate(parents):
         _measure(bounds[parent], counts, gradient_bits, widths[node])
     sums, sizes = histograms.reshape(-1), widths.reshape(-1)
     last = filled = word = 0
     for at in range(len(sums)):
-        width: Any = np.int64(sizes[at])
+        width: Any = np.int64(sizes[at] & 63)
         fits = filled + width - 65 >> 63  # all ones or none: a branch here would often be mispredicted
         last, filled = last + 1 + fits, filled & fits
-        word = (word & fits) + ((sums[at] & -width >> 63) << (filled & 63))
+        field = (sums[at] & -width >> 63) + ((sizes[at] >> 7 & lift) << width >> 1)
+        word = (word & fits) + (field << (filled & 63))
         words[np.uint64(last)], filled = word, filled + width
     return last + 1
 
 
 @kernel("i8[:] u1[:::] !i8[:::]")
 def _unpack(words: Any, widths: Any, histograms: Any) -> None:
-    sums, sizes, lanes = histograms.reshape(-1), widths.reshape(-1), histograms.shape[2]
-    last, filled, word, lane = 0, 0, words[0], 0
+    sums, sizes = histograms.reshape(-1), widths.reshape(-1)
+    last = filled = 0
     for at in range(len(sums)):
-        width: Any = np.int64(sizes[at])
+        width: Any = np.int64(sizes[at] & 63)
         fits = filled + width - 65 >> 63
-        last, filled = last + 1 + fits, (filled & fits) + width
-        word = word & fits | words[np.uint64(last)] & ~fits
-        half = (1 << width >> 1) * (lane == 0)  # only gradients have a sign
-        sums[at] = value = (word + half & (1 << width) - 1) - half
-        word, lane = word - value >> width, lane + 1 if lane + 1 < lanes else 0
+        last, filled = last + 1 + fits, filled & fits
+        field = words[np.uint64(last)] >> (filled & 63) & (1 << width) - 1
+        sums[at], filled = field - (np.int64(sizes[at] >> 7) << width >> 1), filled + width
 
 
 def pool_histograms(
-    pool: Pool,
+    pool: MaskedPool,
     histograms: Integers,
     bounds: Integers,
     parents: Integers,
@@ -77,7 +86,8 @@ def pool_histograms(
     """
     words, widths = np.empty(extra.size + histograms.size, np.int64), np.empty(histograms.shape, np.uint8)
     words[: extra.size] = extra.reshape(-1)
-    used = _pack(bounds, parents, counts, gradient_bits, histograms, widths, words[extra.size :])
+    lift = int(pool.group.rank == 0)
+    used = _pack(bounds, parents, counts, gradient_bits, histograms, lift, widths, words[extra.size :])
     pooled = pool.sum(words[: extra.size + used])
     _unpack(pooled[extra.size :], widths, histograms)
     return pooled[: extra.size].reshape(extra.shape)

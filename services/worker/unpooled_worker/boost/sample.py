@@ -33,6 +33,8 @@ class Sample:
 
     def __init__(self, reading: Reading, scratch: Scratch, base: NDArray[np.float32]) -> None:
         self.reading, self.data, self.scratch = reading, reading.data, scratch
+        engine = self.data.shard.pages.engine
+        self.in_turn = engine.threads == 1 and not engine.remote  # then a page waits for the one before
         list(self.data.map(COLUMNS, _start, scratch, reading.label, reading.classes, base))
 
     def rebin(self, bins: Bins) -> None:
@@ -42,9 +44,9 @@ class Sample:
 
     def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """Over the gradient index pages."""
-        pages = self.data.shard.pages
-        alone = pages.engine.threads == 1  # handing a page to that one thread would only add a wait
-        return pages.map(self._kind, function, *arguments, watch=self.data.watch, light=alone)
+        return self.data.shard.pages.map(
+            self._kind, function, *arguments, watch=self.data.watch, light=self.in_turn
+        )
 
     def scan(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """The same, for a function that takes the scratch after the page."""

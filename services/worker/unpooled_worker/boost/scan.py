@@ -83,6 +83,11 @@ def _group(nodes: Any, places: Any, members: Any, ends: Any) -> None:
     for row in range(len(nodes)):
         chosen[count] = row
         count += np.uint64(places[np.uint32(nodes[row])] >= 0)
+    if len(ends) == 1:
+        for at in range(count):
+            members[at] = chosen[at]
+        ends[0] = count
+        return
     for row in chosen[:count]:
         ends[np.uint32(places[np.uint32(nodes[row])])] += 1
     ends[:] = np.cumsum(ends) - ends
@@ -156,10 +161,14 @@ def _add_sparse(
 
 
 def accumulate(
-    page: Page, scratch: Scratch, routes: Routes, wanted: Integers, trees: Integers, lanes: int
+    page: Page, scratch: Scratch, routes: Routes, wanted: Integers, trees: Integers, into: Integers | int
 ) -> Integers:
-    """Moves the rows a step, and gives the wanted nodes' histograms: gradient, hessian and perhaps count."""
-    histograms = np.zeros((len(wanted), routes.starts[-1] + 1, lanes), np.int64)
+    """Moves the rows a step, and adds up the wanted nodes' histograms: gradient, hessian and perhaps count.
+
+    `into` holds other pages' histograms, or is the number of lanes for new ones.
+    """
+    shape = len(wanted), routes.starts[-1] + 1
+    histograms = np.zeros((*shape, into), np.int64) if isinstance(into, int) else into
     places, members = np.full(len(routes.links), -1, np.int32), np.empty(page.rows, np.uint32)
     places[wanted] = np.arange(len(wanted))
     with scratch.rows(page) as rows:
