@@ -37,11 +37,13 @@ async def main(rows: int, predictors: int, parties: int, repeats: int, policy: s
                 ours.append(federation.stats["glm"].seconds)
                 start = time.perf_counter()
                 peer = sm.GLM(y, design, sm.families.Binomial()).fit()
-                errors = peer.bse
+                errors, iterations = peer.bse, peer.fit_history["iteration"]
                 theirs.append(time.perf_counter() - start)
             rounds = federation.stats["glm"].rounds
 
-    found = fit.to_pandas()
+    # Untimed, and one step further: statsmodels takes its errors from the weights before its last step.
+    peer = peer.model.fit(start_params=peer.params)
+    found, errors = fit.to_pandas(), peer.bse
     gaps = [
         np.abs(found[key] / wanted - 1).max()
         for key, wanted in (("estimate", peer.params), ("std_error", errors))
@@ -51,7 +53,7 @@ async def main(rows: int, predictors: int, parties: int, repeats: int, policy: s
     print(
         f"unpooled     {repeated:.2f} s (first {ours[0]:.2f} s), {fit.iterations} iterations, {rounds} rounds"
     )
-    print(f"statsmodels  {peers:.2f} s, {peer.fit_history['iteration']} iterations")
+    print(f"statsmodels  {peers:.2f} s, {iterations} iterations")
     print(f"ratio        {repeated / peers:.2f} (target: at most 0.5)")
     print(f"largest relative difference: estimates {gaps[0]:.0e}, standard errors {gaps[1]:.0e}")
 

@@ -28,6 +28,7 @@ def shards():
         spike=np.where(ward == "a", 0.0001 * at + 8 * (at == 5), rng.normal(size=n).round(4)),
         rare=np.select([at < 2, at < 32, at < 300], ["secret", "few", "many"], "most"),
         count=np.select([at < 2, at < 32], [9, 2], at % 2),
+        score=np.where(at < 2, 12, at % 12),
         holed=np.where(at < 5, np.nan, at % 2),
         nearly=np.where(at < 1, np.nan, rng.normal(size=n).round(4)),
         overlap=np.where(at < 6, np.nan, rng.normal(size=n).round(4)),
@@ -167,6 +168,7 @@ async def test_a_histogram_has_fixed_edges_full_bins_and_no_extreme(shards):
             with pytest.raises(PolicyError, match="sets a histogram's edges"):
                 await running.data.histogram(bins=bins)
         found = await running.data.histogram(columns=["outlier", "age", "spike"])
+        assert 1 < len((await running.data.histogram(columns="score"))["score"].counts) <= 4
     for name, bars in found.columns.items():
         assert bars.counts == np.histogram(pd.concat(shards)[name], bars.edges)[0].tolist()
         assert min(bars.counts) >= 11 and len(bars.counts) > 5

@@ -109,10 +109,14 @@ class Screened:
         return np.asarray(self._cells.sizes * ~self._cells.levels.too_many)
 
     @property
+    def told_by_level(self) -> Flags:
+        """The columns that may have counts of levels released."""
+        return np.asarray((self.level_sizes > 0) & (self._cells.by_level | (self._cells.hidden == 0)))
+
+    @property
     def could_group(self) -> Flags:
-        """The columns with so few levels, or with none so rare, that their products are figures by group."""
-        sizes = self.level_sizes
-        return np.asarray((sizes > 1) & ((sizes <= FEW_LEVELS) | (self._cells.hidden == 0)))
+        """The columns whose products with another are figures by group."""
+        return np.asarray(self.told_by_level & (self.level_sizes > 1))
 
     def moment_reasons(self, name: str) -> Reasons:
         return self._by_power[POWER_OF[name]]

@@ -10,7 +10,6 @@ import numpy as np
 from unpooled.replies import Categories
 from unpooled_worker.sources.model import MOST_LABELS
 from unpooled_worker.stats.bags import Bags
-from unpooled_worker.stats.disclosure import FEW_LEVELS
 from unpooled_worker.stats.moments import POWER_OF
 from unpooled_worker.stats.profile import Profile
 from unpooled_worker.stats.screened import Figure, Flags, Reasons, Screened, because, first
@@ -75,7 +74,7 @@ class Guarded(Screened):
         self._grouping, self._columns, self._by_level = grouping, columns, nominal
         self._whole = whole = Screened(Bags.of(job.data, columns), job.pool, job.rules, highest, nominal)
         levels, missing = whole._cells.levels, whole.profile.missing
-        self._few = ~levels.too_many & ~whole.profile.bags.text & (whole._cells.sizes <= FEW_LEVELS)
+        self._few = ~levels.too_many & ~whole.profile.bags.text & whole._cells.by_level
         counted = np.flatnonzero(self._few | (nominal & ~levels.too_many)).tolist()
 
         coders = [level_coder(levels, at) for at in counted]

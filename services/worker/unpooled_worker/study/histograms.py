@@ -19,6 +19,7 @@ from .factors import require_rows
 
 MOST_COLUMNS = 2000
 _BINS = 12  # about so many, where the edges are round numbers
+_LEVELS_A_BIN = 3
 _SHARES = (0.05, 0.1, 0.25)  # the first that is released on both sides bounds the edges
 
 
@@ -73,7 +74,10 @@ def _plain(request: Histogram, screened: Screened) -> list[Bars]:
 def _guarded(screened: Screened, names: list[str]) -> list[Bars]:
     """The edges are declared, or follow from released figures. The first and last bins have no outer edge."""
     rules, categories = screened.rules, screened.categories()
-    least = max(rules.min_count, rules.tail_rows)
+    by_level, sizes = screened.told_by_level, screened.level_sizes
+    # With nearly a bin for each level, the moments would be equations enough to find the rare levels' counts.
+    coarse = np.where(sizes > 0, _LEVELS_A_BIN * screened.profile.count // np.maximum(sizes, 1), 0)
+    least = np.maximum(coarse, max(rules.min_count, rules.tail_rows))
     quantiles = screened.order([*_SHARES, *(1 - share for share in _SHARES)]).quantiles
     ends = np.array([figure.values for figure in quantiles]).reshape(2, len(_SHARES), -1).T
     edges, reasons = [], []
@@ -82,7 +86,7 @@ def _guarded(screened: Screened, names: list[str]) -> list[Bars]:
         spans = [span for span in ends[at].tolist() if math.isfinite(span[1] - span[0])]
         reason = quantiles[len(_SHARES) - 1].reasons[at] or quantiles[-1].reasons[at] or None
         whole = False
-        if screened.level_sizes[at] and not screened.profile.bags.text[at]:
+        if by_level[at] and not screened.profile.bags.text[at]:
             shown = [float(label) for label, _ in found.levels or () if math.isfinite(float(label))]
             spans, reason = [[shown[0], shown[-1]]] if shown else [], lacking.get("levels")
             whole = all(value.is_integer() for value in shown)
@@ -100,10 +104,10 @@ def _guarded(screened: Screened, names: list[str]) -> list[Bars]:
         totals.append(int(screened.profile.count[at]))
         if not len(below):
             result.append(Bars(withheld=reasons[at]))
-        elif screened.level_sizes[at]:
+        elif by_level[at]:
             result.append(_of_levels(bounds, totals, categories[at][0], reasons[at]))
         else:
-            result.append(_merged(bounds, totals, least))
+            result.append(_merged(bounds, totals, least[at]))
     return result
 
 

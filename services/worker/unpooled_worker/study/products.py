@@ -21,7 +21,7 @@ from unpooled_worker.stats.sorted_scan import Floats, Integers
 BITS = 21
 ALL_DIGITS = 10  # every bit of any value that is more than 2^-155 of its column's length
 _MOST_ROWS = 1 << 12
-_CHUNK_VALUES = 1 << 15  # so that a chunk's digits stay in the processor's cache
+_CHUNK_VALUES = 1 << 16  # so that a chunk's digits stay in the processor's cache
 _MOST_ADDED = 1 << 9
 Exact = NDArray[np.object_]  # of Python's integers
 
