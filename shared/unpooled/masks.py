@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from unpooled.errors import AccessError
 
+Streams = dict[bytes, CipherContext]  # by key, since setting one up outweighs a small round
 _SEALED_KEY_BYTES = 48
 _CHECK_BYTES = 16
 _ZEROS = memoryview(bytes(1 << 17))
@@ -32,8 +33,14 @@ def _derive(secret: bytes, transcript: bytes, keys: int) -> list[bytes]:
     return [material[at : at + 32] for at in range(0, len(material), 32)]
 
 
-def _apply(key: bytes, round_number: int, words: NDArray[Any], subtract: bool) -> None:
-    stream = Cipher(algorithms.AES(key), modes.CTR((round_number << 64).to_bytes(16))).encryptor()
+def _apply(
+    key: bytes, round_number: int, words: NDArray[Any], subtract: bool, kept: Streams | None = None
+) -> None:
+    kept = {} if kept is None else kept
+    if key not in kept:
+        kept[key] = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+    stream = kept[key]
+    stream.reset_nonce((round_number << 64).to_bytes(16))
     step = len(_ZEROS) // words.itemsize
     for start in range(0, len(words), step):
         piece = words[start : start + step]
@@ -57,6 +64,7 @@ class Masks:
         self._secret = os.urandom(32)  # rank 0's becomes everyone's, in the first round
         self._shared: list[bytes] = []
         self._seals = 0
+        self._streams: Streams = {}
 
     @property
     def shared(self) -> bool:
@@ -75,10 +83,11 @@ class Masks:
         word = np.dtype(f"u{integers.itemsize}")
         words = np.concatenate([integers.reshape(-1).view(word), np.frombuffer(trailer, word)])
         for other, (key, _) in self._pairs.items():
-            _apply(key, self._round, words, subtract=other < self._rank)
+            _apply(key, self._round, words, other < self._rank, self._streams)
         if self._rank == 0:
             key = (self._shared or _derive(self._secret, self._transcript, 3))[0]
-            _apply(key, self._round, words[: integers.size + _CHECK_BYTES // word.itemsize], subtract=False)
+            checked = words[: integers.size + _CHECK_BYTES // word.itemsize]
+            _apply(key, self._round, checked, subtract=False, kept=self._streams)
         return words
 
     def reveal(self, total: NDArray[Any]) -> NDArray[Any]:
@@ -90,7 +99,7 @@ class Masks:
                 sealed = total[len(checked) :].tobytes()[_SEALED_KEY_BYTES * (self._rank - 1) :]
                 self._secret = _open(self._pairs[0][1], bytes(12), sealed[:_SEALED_KEY_BYTES])
             self._shared = _derive(self._secret, self._transcript, 3)
-        _apply(self._shared[0], self._round, checked, subtract=True)
+        _apply(self._shared[0], self._round, checked, subtract=True, kept=self._streams)
         self._round += 1
         if checked[size:].any():
             raise AccessError(_TAMPERED)
