@@ -26,6 +26,7 @@ def peer():
         import xgboost
     except ImportError:
         unavailable("XGBoost is not installed")
+    xgboost.set_config(nthread=1)
     return xgboost
 
 

@@ -172,7 +172,7 @@ async def test_a_large_table_is_as_good_as_pooled(objective, method):
     y = {"reg": y, "multi": np.digitize(y, [0, 1.5]), "binary": y > 1}[objective.partition(":")[0]]
     frame = pd.DataFrame(np.column_stack([x, y])[:70_000])
     parameters, models = {"objective": objective, "tree_method": method, "max_depth": 5}, []
-    for shards in (skewed(frame, 9), [frame])[: 2 if method == "hist" else 1]:
+    for shards in (skewed(frame, 9), [frame])[: 2 if objective.startswith("reg") else 1]:
         async with cluster([shard.to_numpy() for shard in shards]) as running:
             models.append(await running.data.boost("c10", **parameters))
     assert len({model.to_json() for model in models}) == 1

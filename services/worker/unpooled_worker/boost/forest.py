@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from unpooled.errors import DataError
 from unpooled.requests import Boost
-from unpooled_worker.pages.kinds import starts_of
 from unpooled_worker.stats.sorted_scan import Floats, Integers
 
 from .bins import Index
@@ -44,16 +43,20 @@ class Forest:
     def split(self, nodes: Integers, splits: Splits, sizes: Integers, terms: Terms) -> Integers:
         """Returns each node's two children."""
         children, sizes = len(self.trees) + np.arange(2 * len(nodes)), sizes[splits.features]
-        offsets = len(self.sides) + starts_of(sizes)[:-1]
+        offsets = len(self.sides) + sizes.cumsum() - sizes
         self.links[nodes] = np.array([splits.features, offsets, children[::2]]).T
         self.gains[nodes] = splits.gains
-        self.sides = np.append(self.sides, splits.sides[np.arange(splits.sides.shape[1]) < sizes[:, None]])
-        self.trees = np.append(self.trees, self.trees[nodes].repeat(2))
-        self.paths = np.append(self.paths, 2 * self.paths[nodes, None] + [0, 1])
-        self.links = np.concatenate([self.links, np.outer(children, [0, 0, 1]).astype(np.uint32)])
-        self.gains, self.weights, self.covers = (
-            np.append(part, np.zeros(len(children))) for part in (self.gains, self.weights, self.covers)
-        )
+        links, blank = np.zeros((len(children), 3), np.uint32), np.zeros(len(children))
+        links[:, 2] = children
+        more = {
+            "sides": splits.sides[np.arange(splits.sides.shape[1]) < sizes[:, None]],
+            "trees": self.trees[nodes].repeat(2),
+            "paths": 2 * self.paths[nodes].repeat(2) + (children - children[0]) % 2,
+            "links": links,
+            **dict.fromkeys(("gains", "weights", "covers"), blank),
+        }
+        for name, array in more.items():
+            setattr(self, name, np.concatenate([getattr(self, name), array]))
         self.weigh(children, splits.sums.reshape(len(children), -1), terms)
         return children.reshape(-1, 2)
 

@@ -44,7 +44,7 @@ def _pack(
     widths: Any,
     words: Any,
 ) -> int:
-    """One party lifts each signed field by half its range, so that no pooled one borrows from its neighbour."""
+    """One party lifts signed fields by half their range, so that no pooled one borrows from the next."""
     for node, parent in enumerate(parents):
         _measure(bounds[parent], counts, gradient_bits, widths[node])
     sums, sizes = histograms.reshape(-1), widths.reshape(-1)
