@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from copy import copy
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -126,7 +127,10 @@ class BlockingGroup:
         self._group, self._loop = group, asyncio.get_running_loop()
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        """As `run_coroutine_threadsafe`, without the cost of its second future."""
+        done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        self._loop.call_soon_threadsafe(lambda: self._loop.create_task(work).add_done_callback(done.put))
+        return done.get().result()
 
     def allreduce(self, array: Array, op: Operation = "sum", root: int | None = None) -> Array:
         return self.wait(self._group.allreduce(array, op, root))

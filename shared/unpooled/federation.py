@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from unpooled.dataset import Dataset
 from unpooled.errors import DataError, LimitError, LinkError, UsageError
 from unpooled.replies import Answered, Head, unpack
 from unpooled.requests import Question, Request
-from unpooled.settings import BUSY_SECONDS, ClientSettings
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS, ClientSettings
 from unpooled.wire.dial import Line, dial
 from unpooled.wire.link import FRAME_LIMIT, Link, checked
 from unpooled.wire.messages import Answer, Ask, Progress, Signed, Status
@@ -54,6 +55,7 @@ class Federation:
         self._line: Line | None = None
         self._dialling: asyncio.Task[Line] | None = None
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._spare: tuple[Link, float] | None = None
         self._closed = False
 
     async def status(self, wait: bool = False) -> Status:
@@ -95,18 +97,33 @@ class Federation:
                 f"a request of {len(text):,} characters is past the limit of {FRAME_LIMIT // 2:,}"
             )
         signed = self._credentials.sign(text) if self._credentials else Signed(text=text)
-        patience = (
-            self._settings.timeout or BUSY_SECONDS
-        ) + 10  # the tracker's own timeout names the culprit
-        link = await line.call("Ask")
+        # The tracker's own timeout names the culprit, so it goes first.
+        patience = (self._settings.timeout or BUSY_SECONDS) + 10
+        link = self._take_spare(line) or await line.call("Ask")
         try:
             await link.send(Ask(request=signed, timeout=self._settings.timeout))
-            while isinstance(head := (await link.receive(patience))[0], Progress):
-                progress(head)
-            answer = checked(head, Answer)
-            return answer, [await _receive_part(link, size, patience) for size in answer.sizes]
-        finally:
+            while isinstance((frame := await link.receive(patience))[0], Progress):
+                progress(frame[0])
+            answer = checked(frame[0], Answer)
+            parts = await _receive_parts(link, answer.sizes, frame[1], patience)
+        except BaseException:
             link.pipe.close()
+            raise
+        if self._spare:
+            self._spare[0].pipe.close()
+        self._spare = link, time.monotonic()
+        return answer, parts
+
+    def _take_spare(self, line: Line) -> Link | None:
+        """The last request's call, unless the tracker may be about to end it."""
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return None
+        link, since = spare
+        if link.pipe.connection is line.connection and time.monotonic() - since < ABSENT_SECONDS / 2:
+            return link
+        link.pipe.close()
+        return None
 
     async def _persist(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
         """A request changes nothing, so one whose link broke can be asked again."""
@@ -148,13 +165,16 @@ class Federation:
             self._line.close()
 
 
-async def _receive_part(link: Link, size: int, patience: float) -> memoryview:
-    part, filled = np.empty(size, np.uint8).data, 0
-    while filled < size:
+async def _receive_parts(
+    link: Link, sizes: list[int], chunk: memoryview, patience: float
+) -> list[memoryview]:
+    whole, filled = np.empty(sum(sizes), np.uint8).data, len(chunk)
+    whole[:filled] = chunk
+    while filled < len(whole):
         chunk = (await link.receive(patience))[1]
-        part[filled : filled + len(chunk)] = chunk
+        whole[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
-    return part
+    return [whole[begin:end] for begin, end in pairwise(accumulate(sizes, initial=0))]
 
 
 @asynccontextmanager

@@ -108,7 +108,9 @@ def ratio(numerator: int, denominator: int, exponent: int = 0) -> float:
     if denominator <= 0:
         return math.nan
     try:
-        return (numerator << max(exponent, 0)) / (denominator << max(-exponent, 0))
+        return (
+            (numerator << exponent) / denominator if exponent > 0 else numerator / (denominator << -exponent)
+        )
     except OverflowError:
         return math.inf if numerator > 0 else -math.inf
 

@@ -6,10 +6,10 @@ import time
 
 from unpooled.errors import DeadlineError, LinkError, PeerError, UnpooledError, by_name
 from unpooled.runtime import log
-from unpooled.settings import BUSY_SECONDS
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from unpooled.wire.http2 import Pipe
 from unpooled.wire.link import Link, checked, chunks_in, encode
-from unpooled.wire.messages import Answer, Ask, Call, Failure, Order, Part, Progress
+from unpooled.wire.messages import CHUNK_BYTES, Answer, Ask, Call, Failure, Order, Part, Progress
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import NEAR_SECONDS, how_it_ended
 from unpooled_tracker.meeting import Meeting
@@ -31,16 +31,28 @@ class Relay:
         return self._running > 0
 
     async def serve(self, pipe: Pipe) -> None:
-        member = self._access.require(pipe.connection, "ask for an analysis", "analyst")
-        analyst = Link(pipe)
+        """An analyst may ask again on the same call, which spares both ends its headers."""
+        analyst, member = Link(pipe), self._member(pipe)
         ask = await analyst.opening(Ask)
+        while True:
+            await self._answer(ask, analyst, member)
+            try:
+                ask, member = checked((await analyst.receive(ABSENT_SECONDS))[0], Ask), self._member(pipe)
+            except (DeadlineError, LinkError):
+                return
+
+    def _member(self, pipe: Pipe) -> str | None:
+        member = self._access.require(pipe.connection, "ask for an analysis", "analyst")
+        return member.name if member else None
+
+    async def _answer(self, ask: Ask, analyst: Link, name: str | None) -> None:
         self._access.check_terms(ask.protocol)
         order = Order(id=secrets.token_hex(8), request=ask.request)
         start, outcome, reason = time.monotonic(), "cancelled", None
         try:
             async with self._parties.lanes(ask.timeout, analyst.send) as lanes:
                 if self.draining:  # the analyst asks again once the connection has closed
-                    await asyncio.shield(pipe.broken)
+                    await asyncio.shield(analyst.pipe.broken)
                 await self._run(
                     _Job(order, analyst, lanes, ask.timeout or self._settings.timeout, self._metrics)
                 )
@@ -50,7 +62,7 @@ class Relay:
             reason = str(error) if isinstance(error, PeerError | DeadlineError) else None
             raise
         finally:
-            seconds, name = time.monotonic() - start, member and member.name
+            seconds = time.monotonic() - start
             self._metrics.requests.labels(outcome).observe(seconds)
             log(
                 "request",
@@ -98,6 +110,8 @@ class _Job:
         )
         try:
             async with asyncio.timeout(self._patience):
+                if sum(answer.sizes) <= CHUNK_BYTES:
+                    return await self._analyst.send(answer, *(chunk for _, chunk in parts))
                 await self._analyst.send(answer)
                 for lane, (part, chunk) in zip(self._lanes, parts, strict=True):
                     await self._forward(lane, part, chunk)

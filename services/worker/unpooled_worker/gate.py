@@ -5,9 +5,10 @@ import logging
 import math
 import pkgutil
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -36,6 +37,7 @@ from .job import Analysis, Data, Job
 from .layout import listed
 from .pages.shard import Shard, Watch
 from .policy import Policy
+from .replays import Asked
 from .served import Served
 from .sources.source import name_key
 
@@ -52,11 +54,10 @@ ANALYSES = {
     "glm": "study.glm:GLM",
     "boost": "boost.training:BOOST",
 }
-_FRESH_SECONDS = 86400
-_MOST_NONCES = 1 << 16
 _MOST_RECORDED_BYTES = 1 << 16
 
 
+@cache
 def analysis(kind: str) -> Analysis[Any, Any]:
     found = pkgutil.resolve_name(f"unpooled_worker.{ANALYSES[kind]}")
     assert isinstance(found, Analysis)
@@ -83,8 +84,7 @@ class Gate:
         self._policy, self._audit, self._sources, self._credentials = policy, audit, sources, credentials
         self._agreements: dict[str, Agreement] = {}
         self._roster: list[str] | None = None
-        self._nonces: dict[str, float] = {}
-        self._forgotten = 0.0  # the time of the latest question whose nonce is no longer kept
+        self._asked: defaultdict[str, Asked] = defaultdict(Asked)
         self._lock = threading.Lock()
 
     def answer(self, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
@@ -169,19 +169,10 @@ class Gate:
             ) from None
         entry["request"] = question.request.model_dump(mode="json", exclude_none=True)
         if credentials:
-            self._check_fresh(question)
+            with self._lock:
+                self._asked[entry["analyst"]].admit(question)
         self._policy.admit(question.request, entry["analyst"])
         return question.request
-
-    def _check_fresh(self, question: Question) -> None:
-        if abs(question.time - time.time()) > _FRESH_SECONDS:
-            raise AccessError("the request is over a day old, or a clock is wrong")
-        with self._lock:
-            if question.nonce in self._nonces or question.time <= self._forgotten:
-                raise AccessError("the request was asked before: it is a replay")
-            self._nonces[question.nonce] = min(question.time, time.time())
-            if len(self._nonces) > _MOST_NONCES:
-                self._forgotten = max(self._forgotten, self._nonces.pop(next(iter(self._nonces))))
 
     def _shard(self, name: str, watch: Watch) -> Shard:
         if name not in self._sources:

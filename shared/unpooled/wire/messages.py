@@ -22,6 +22,7 @@ class Model(BaseModel):
         frozen=True,
         extra="forbid",
         defer_build=True,
+        cache_strings="keys",  # nonces and keys never repeat
         ser_json_inf_nan="constants",
         ser_json_bytes="base64",
         val_json_bytes="base64",

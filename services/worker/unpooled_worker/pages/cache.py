@@ -85,7 +85,7 @@ class CachedSource:
     def _state(self) -> tuple[str, float]:
         """A name for the files as they are, and how long a further write could leave their times alone."""
         try:
-            stamps = {path: stamp(path) for path in self.source.files()}
+            stamps = {str(path): stamp(path) for path in self.source.files()}
         except OSError as error:
             raise DataError(f"{self.source.path.name}: {error.strerror}") from None
         changed = max(times[2] for times in stamps.values())

@@ -134,7 +134,7 @@ class Source(BaseModel):
     def files(self) -> list[Path]:
         """Every file that the result depends on, as of now."""
         data = self.data_files()
-        return data + [path for path in map(sidecar, data) if os.path.isfile(path)]
+        return data + [sidecar(path) for path in data if os.access(f"{path}.mtd", os.F_OK)]
 
     def data_files(self) -> list[Path]:
         """The files that hold rows, in the order that they are read: part2 before part10."""

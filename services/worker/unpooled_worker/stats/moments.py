@@ -45,7 +45,7 @@ class Moments:
         """The sum of the p-th powers, in units of `2 ** (p * self._unit)`; the count stands for p = 0."""
         return [self.count.tolist(), *(part.integers() for part in self.sums[1:])]
 
-    @property
+    @lazy
     def _unit(self) -> int:
         return LIMB_BITS * self.sums[1].low
 
