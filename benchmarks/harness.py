@@ -60,6 +60,14 @@ def cpu_seconds(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
+def save_csv(path: Path, table: Any) -> None:
+    """With no header, and every digit."""
+    import pyarrow.csv
+
+    columns = pyarrow.table({str(place): column for place, column in enumerate(table.T)})
+    pyarrow.csv.write_csv(columns, path, pyarrow.csv.WriteOptions(include_header=False))
+
+
 def self_signed(folder: Path) -> dict[str, str]:
     """TLS settings by XGBoost's convention: one self-signed pair for the tracker, one for all clients."""
     settings = {}

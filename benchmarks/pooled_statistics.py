@@ -14,12 +14,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.csv
 
 import systemds_federation
 import unpooled
-from harness import isolate, machine
+from harness import isolate, machine, save_csv
 from unpooled.grid import Grid
 
 AGGREGATES = {
@@ -104,8 +102,7 @@ async def compare(shape, split, folder, options):
     parts = np.split(table, 4, axis=0 if split == "rows" else 1)
     shards = [folder / f"{rank}.csv" for rank in range(4)]
     for path, part in zip(shards, parts, strict=True):
-        columns = pyarrow.table({str(place): column.copy() for place, column in enumerate(part.T)})
-        pyarrow.csv.write_csv(columns, path, pyarrow.csv.WriteOptions(include_header=False))
+        save_csv(path, part)
     rows = []
     for name, (ask, pooled) in operations(shape[1]).items():
         if options.only and name not in options.only:
