@@ -3,6 +3,7 @@
 Where it can, it imports the services once and forks, which starts many workers as fast as one.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -39,6 +40,7 @@ def _run(serve: Callable[..., None], arguments: tuple[Any, ...], reports: Connec
         parent.join()
         os._exit(1)
 
+    gc.enable()
     threading.Thread(target=follow_launcher, daemon=True).start()
     try:
         serve(*arguments)
@@ -58,6 +60,7 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
 
     def start(name: str, serve: Callable[..., None], *arguments: Any) -> None:
         child = _CONTEXT.Process(name=name, target=_run, args=(serve, arguments, reports))
+        gc.freeze()  # or each child would copy the pages that it collects in
         child.start()
         children.append(child)
 
@@ -94,6 +97,7 @@ def _end_with_first(children: list[BaseProcess]) -> None:
 
 
 def main() -> None:
+    gc.disable()  # imports leave no garbage
     plan, children = json.loads(sys.stdin.readline()), list[BaseProcess]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="unpooled-") as folder:

@@ -16,15 +16,19 @@ from prometheus_client import CollectorRegistry, Gauge
 from unpooled.collectives import BlockingGroup
 from unpooled.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
 from unpooled.identity import Credentials
+from unpooled.pool import Offer
+from unpooled.replies import Figures
+from unpooled.requests import Question
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, run_service
 from unpooled.wire.dial import backoff, dial
 from unpooled.wire.link import Link
-from unpooled.wire.messages import Hello, Order, Welcome
+from unpooled.wire.messages import Call, Hello, Order, Part, Signed, Welcome, heads
 
 from . import audit, pulse
 from .engine import Engine
-from .gate import Gate, analysis
+from .gate import Gate, Note, analysis
 from .lanes import Lanes, Post
+from .layout import Outline
 from .pages.shard import Shard, Watch
 from .policy import Policy
 from .seat import Seat
@@ -229,9 +233,13 @@ def serve(settings: WorkerSettings) -> None:
 
 
 def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
-    """Checks the settings and loads the usual kernels, so that the processes forked next share them."""
+    """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
     check(loaded)
     for kind in ("describe", "aggregate", "per_row"):
         analysis(kind)
+    importlib.import_module(".sources.formats", __package__)
+    heads()
+    for model in (Question, Signed, Offer, Note, Outline, Figures, Hello, Call, Part):
+        model.model_rebuild()
     return partial(serve, loaded)

@@ -1,5 +1,6 @@
 """The `unpooled` command. Each subcommand is imported only when it is needed."""
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ _OWN_COMMANDS = {
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # imports leave no garbage, and would be searched for it hundreds of times
     try:
         _run()
     except KeyboardInterrupt:
