@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pkgutil
 import sys
 
 _OWN_COMMANDS = {
@@ -44,8 +45,9 @@ def _run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
+    listing = commands.keys().isdisjoint(sys.argv[1:2])  # only the list of commands needs them all
     for name, target in commands.items():
-        app.command(target, name=name)
+        app.command(pkgutil.resolve_name(target) if listing else target, name=name)
     try:
         app()
     except UnpooledError as error:
