@@ -133,7 +133,10 @@ def _fields(variable: Any) -> dict[str, Any]:
     if isinstance(wanted, Range):
         return {"column": variable.column, "range": (wanted.low, wanted.high)}
     levels = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
-    return {"column": variable.column, "levels": [v.item() if hasattr(v, "item") else v for v in levels]}
+    levels = [v.item() if hasattr(v, "item") else v for v in levels]
+    if not levels or None in levels:
+        raise UsageError(f"the condition on {variable.column!r} needs values; a missing one meets none")
+    return {"column": variable.column, "levels": [str(v).lower() if type(v) is bool else v for v in levels]}
 
 
 def terms(variables: Variables | None) -> list[dict[str, Any]]:

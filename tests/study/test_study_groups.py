@@ -12,6 +12,7 @@ from study_helpers import dealt, libsvm
 
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
+from unpooled.cli.picking import variable
 from unpooled_worker.pages.scratch import scratch
 
 
@@ -126,7 +127,7 @@ async def test_bad_requests_name_their_fault(table):
             ({"where": {"arm": Range(1)}}, UsageError, "'arm' holds text"),
             ({"where": {"age": "old"}}, UsageError, "'age' holds numbers"),
             ({"where": {"age": Range(2, 1)}}, UsageError, "low end below"),
-            ({"where": {"age": []}}, UsageError, "where.0.levels"),
+            ({"where": {"age": []}}, UsageError, "'age' needs values"),
             ({"where": "age > 3"}, UsageError, "where: expected"),
             ({"by": "ages"}, UsageError, "no column 'ages'"),
             ({"by": Bins("age", [3, 1])}, UsageError, "edges must ascend"),
@@ -174,3 +175,19 @@ async def test_pages_that_a_kill_left_go_at_the_next_start_and_those_in_use_stay
             await running.start(0)
             await running.data.schema()
             assert {path.stem for path in folder.glob("scratch-*")} == {used.name}
+
+
+async def test_truth_values_and_numbers_as_text_pick_their_rows():
+    shard = "ok,flag,y\nTrue,1,1\nFalse,0,2\nTrue,1,4\nFalse,0,9\nTrue,1,3\n"
+    async with cluster([shard]) as running:
+        for column in ("ok", "flag"):
+            assert await running.data.sum(columns="y", where={column: True}) == 8
+        assert (await running.data.glm("y", "flag", reference={"flag": "1.0"})).reference == {"flag": 1}
+        with pytest.raises(UsageError, match="condition on 'ok' needs values"):
+            await running.data.sum(columns="y", where={"ok": None})
+
+
+@pytest.mark.parametrize("text", ["sex!=1", "sex == 1"])
+def test_an_operator_that_does_not_exist_is_answered_with_those_that_do(text):
+    with pytest.raises(UsageError, match="expected COLUMN, COLUMN=A,B"):
+        variable(text)

@@ -1,5 +1,6 @@
 """Under `strict`: what is refused, what is withheld, and that no sum of answers gives it back."""
 
+from contextlib import nullcontext
 from itertools import combinations
 
 import numpy as np
@@ -199,4 +200,48 @@ async def test_parties_can_declare_bins_and_allow_their_own_figures(shards, tmp_
         assert "@party[p2]" in (await running.data.glm("x", PARTY)).coefficients
         for question in (running.data.mean(columns="x", by="arm"), running.data.glm("x", "arm")):
             with pytest.raises(PolicyError, match="closes this column"):
+                await question
+
+
+async def test_a_model_leaves_out_no_single_row_of_a_level(shards):
+    pooled = pd.concat(shards).sort_index()
+    gaps = {"lone": [0, 60, 61, 62], "spread": [0, 1, 2, 60, 61, 62], "second": [3, 63, 64, 65, 0, 1, 2]}
+    table = pooled[["ward", "x", "z", "arm"]].assign(
+        **{name: pooled.z.mask(pooled.index.isin(rows)) ** 2 + pooled.age for name, rows in gaps.items()}
+    )
+    table["second"] += pooled.overlap.fillna(0)
+    async with cluster(dealt(table), policy="strict") as running:
+        for predictors in (["lone"], ["spread", "second"]):
+            with pytest.raises(
+                PolicyError, match=f"'{predictors[-1]}', in a level of 'ward'.*min_incomplete"
+            ):
+                await running.data.glm("x", ["ward", *predictors])
+        assert (await running.data.glm("x", ["ward", "spread"])).incomplete == 6
+        assert (await running.data.glm("arm", ["ward", "lone"], family="binomial")).incomplete == 4
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_the_rows_that_one_party_alone_has_or_lacks_need_its_permission(shards, allowed):
+    parts = [
+        part[["x", "z", "arm"]].assign(
+            lacked=part.age if rank else np.nan,
+            early=part.z if rank < 2 else np.nan,
+            late=part.age.where(part.index % 8 > 0) if rank else np.nan,
+            p=part.index % 2,
+            q=part.arm * (part.index % 2 == 0 if rank else 1),
+        )
+        for rank, part in enumerate(dealt(pd.concat(shards), 4))
+    ]
+    async with cluster(parts, policy={"per_party": allowed}) as running:
+        data = running.data
+        groups = await data.count(0, columns=["lacked", "late"], by="arm")
+        assert groups.to_pandas().notna().all().tolist() == [allowed, True]
+        matrix = await data.cov(columns=["x", "lacked", "early", "late"])
+        released = [
+            not np.isnan(matrix[pair]) for pair in (("x", "lacked"), ("early", "late"), ("x", "late"))
+        ]
+        assert released == [allowed, allowed, True]
+        assert (await data.glm("x", "late")).incomplete > 150
+        for question in (data.glm("x", "lacked"), data.count(columns="x", where={"p": 1, "q": 0})):
+            with nullcontext() if allowed else pytest.raises(PolicyError, match="per_party"):
                 await question

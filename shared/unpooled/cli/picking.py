@@ -29,7 +29,7 @@ _FORMS = "COLUMN, COLUMN=A,B, COLUMN=LOW..HIGH, COLUMN>=X (or >, <, <=) or COLUM
 
 def variable(text: str) -> Variable:
     """A name that holds one of < > = : goes in double quotes."""
-    if not (found := _TERM.fullmatch(text)):
+    if not (found := _TERM.fullmatch(text)) or re.match('[^"<>=:]*[!=]=', text):
         raise UsageError(f"cannot read {text!r}: expected {_FORMS}")
     name, sign, rest = found["quoted"] or found["name"].strip(), found["sign"], found["rest"]
     try:

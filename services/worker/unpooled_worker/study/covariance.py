@@ -1,5 +1,6 @@
 """Covariances and correlations, each from the rows that have both of its values, rounded once."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from unpooled_worker.stats.screened import Flags, Reasons, Screened, because, fi
 from unpooled_worker.stats.sorted_scan import Integers
 
 from .factors import require_rows
-from .grouping import OWN_FIGURES, Grouping, objected
+from .grouping import LACKED, OWN_FIGURES, Grouping, held_alone, leaves_party_out, objected
 from .guarded import few_incomplete, means_withheld, own_constant
 from .histograms import numeric_columns
 from .products import ALL_DIGITS, BITS, Cutter, Exact, Sums, chunks, pooled, tops_of
@@ -72,15 +73,23 @@ def _screen(request: Covariance, job: Job) -> _Cleared:
     profile, alone = screened.profile, screened.moment_reasons("variance")
     usable = ~alone.astype(bool)
     slots, tops = np.where(usable, profile.bags.slots, -1).tolist(), tops_of(profile.moments)
-    pages = job.data.map(COLUMNS, _page_sums, slots, tops) if slots else ()
-    sums = pooled(job.pool, pages, _empty(len(slots)))
+    own = np.zeros((len(slots), len(slots)), np.int64)
 
+    def pages() -> Iterator[list[Fixed]]:
+        for page in job.data.map(COLUMNS, _page_sums, slots, tops) if slots else ():
+            own[:] += np.array(page[0].integers(), np.int64).reshape(own.shape)
+            yield page
+
+    sums = pooled(job.pool, pages(), _empty(len(slots)))
     rows = sums[0].astype(np.int64)
     dropped = rows.diagonal()[:, None] - rows
+    lacked = leaves_party_out(job, own, own.diagonal()[:, None], dropped) & (rows > 0)
+    one_party, lacked = objected(job, np.append(held_alone(own, rows), lacked)).reshape(2, *rows.shape)
     reasons = first(
         because((rows > 0) & (rows < rules.min_count), f"fewer than {rules.min_count} rows have both values"),
         because((dropped > 0) & (dropped < rules.min_incomplete), few_incomplete(rules.min_incomplete)),
-        because(_of_parties(job, profile)[:, None], OWN_FIGURES),
+        because(_of_parties(job, profile)[:, None] | one_party, OWN_FIGURES),
+        because(lacked, LACKED),
     )
     if rules.min_count > 1:  # with a column of few levels, a covariance is a figure by group
         for at in np.flatnonzero(usable & screened.could_group).tolist():

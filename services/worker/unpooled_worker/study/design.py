@@ -1,6 +1,7 @@
 """A model's terms, and the rules on which models may be fitted."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,11 +17,11 @@ from unpooled_worker.pages.page import Page
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.stats.bags import Bags
 from unpooled_worker.stats.profile import Profile
-from unpooled_worker.stats.screened import Screened, first
+from unpooled_worker.stats.screened import Flags, Screened, first
 from unpooled_worker.stats.sorted_scan import Floats, Integers
 
 from .factors import column_of, require_rows
-from .grouping import OWN_FIGURES, Grouping, objected
+from .grouping import LACKED, OWN_FIGURES, Grouping, leaves_party_out, objected
 from .guarded import counts_withheld, few_incomplete, means_withheld, own_constant
 from .partition import Coder, Partition
 from .products import chunks, top_of, tops_of
@@ -135,7 +136,8 @@ def _variables(request: Glm, job: Job) -> list[Variable]:
         outcome.term.edges or outcome.column < 0 or agreed.columns.text[outcome.column]
     ):
         raise UsageError(
-            f"the outcome {outcome.name!r} is not a number: say which of its levels are the event"
+            f"the outcome {outcome.name!r} is not a number: say which of its levels are the event, "
+            "as in COLUMN=LEVEL or Event(column, level)"
         )
     if outcome.term.is_event and name_key(outcome.name) in map(name_key, request.reference):
         raise UsageError(f"the outcome {outcome.name!r} takes no reference")
@@ -145,22 +147,57 @@ def _variables(request: Glm, job: Job) -> list[Variable]:
 def _reference(request: Glm, variable: Variable, labels: list[Label]) -> int:
     for name, wanted in request.reference.items():
         if name_key(name) == name_key(variable.name):
+            if not isinstance(labels[0], str):
+                with suppress(ValueError, OverflowError):
+                    wanted = float(wanted)
             if written(wanted) not in (spellings := [*map(written, labels)]):
                 raise UsageError(f"the reference for {variable.name!r} is not a level of its complete rows")
             return spellings.index(written(wanted))
     return 0
 
 
-def _page_gaps(page: Page, slots: list[int], family: str) -> Integers:
-    """The rows that each slot alone makes incomplete, the complete ones, and those with a bad outcome."""
-    lacking, which = np.zeros((2, page.rows), np.int64)
-    for at, slot in enumerate(slots):
+def _faults(page: Page, slots: list[int]) -> Integers:
+    """For each row: 0 if it is complete, 1 if it lacks several values, or 2 plus the place of the one."""
+    faults = np.zeros(page.rows, np.int64)
+    for at, slot in enumerate(slots, 2):
         missing = np.isnan(page.column(slot))
-        lacking += missing
-        which[missing] = at
-    y = page.column(slots[-1])[lacking == 0]
+        faults[missing] = np.where(faults[missing], 1, at)
+    return faults
+
+
+def _page_gaps(page: Page, slots: list[int], family: str) -> Integers:
+    """The rows with each fault, and the complete ones with a bad outcome."""
+    faults = _faults(page, slots)
+    y = page.column(slots[-1])[faults == 0]
     bad = {"binomial": (y != 0) & (y != 1), "poisson": (y < 0) | (y % 1 != 0)}.get(family, y[:0])
-    return np.append(np.bincount(which[lacking == 1], minlength=len(slots)), [len(y), np.count_nonzero(bad)])
+    return np.append(np.bincount(faults, minlength=len(slots) + 2), np.count_nonzero(bad))
+
+
+def _page_gaps_by(page: Page, slots: list[int], cells: Partition) -> Integers:
+    table = np.zeros((cells.size + 1, len(slots) + 2), np.int64)
+    np.add.at(table, (cells.of(page), _faults(page, slots)), 1)
+    return table[:-1]
+
+
+def _left_out(faults: Integers) -> Integers:
+    """From the rows with each fault: those left out through each column alone, and then in all."""
+    return np.concatenate([faults[..., 2:], faults[..., 1:].sum(axis=-1, keepdims=True)], axis=-1)
+
+
+def _culprits(variables: list[Variable], flags: Flags) -> str:
+    return (
+        listed([repr(v.name) for v, flag in zip(variables, flags[:-1], strict=False) if flag]) or "the model"
+    )
+
+
+def _require_many(job: Job, variables: list[Variable], left: Integers, within: str = "") -> None:
+    least = job.rules.min_incomplete
+    few = np.asarray(np.atleast_2d((left > 0) & (left < least)).any(axis=0))
+    if few.any():
+        raise PolicyError(
+            f"{_culprits(variables, few)}{within}: {few_incomplete(least)}; fit the model without the "
+            "column, or ask the parties to complete or remove those rows"
+        )
 
 
 def _complete_rows(request: Glm, job: Job, variables: list[Variable], gaps: bool) -> tuple[int, int]:
@@ -168,15 +205,11 @@ def _complete_rows(request: Glm, job: Job, variables: list[Variable], gaps: bool
     rules, outcome = job.rules, variables[-1]
     slots = [variable.slot for variable in variables[0 if gaps else -1 :]]
     pages = job.data.map(COLUMNS, _page_gaps, slots, "" if outcome.categorical else request.family)
-    *alone, own, bad = sum(pages, np.zeros(len(slots) + 2, np.int64)).tolist()
-    *alone, rows, bad, holders = job.pool.sum(np.array([*alone, own, bad > 0, own > 0], np.int64)).tolist()
-    least, dropped = rules.min_incomplete, job.data.agreed.rows - rows
-    culprits = [repr(v.name) for v, count in zip(variables, alone, strict=False) if 0 < count < least]
-    if culprits or 0 < dropped < least:
-        raise PolicyError(
-            f"{listed(culprits) or 'the model'}: {few_incomplete(least)}; fit the model without the "
-            "column, or ask the parties to complete or remove those rows"
-        )
+    counts = sum(pages, np.zeros(len(slots) + 3, np.int64))
+    own, own_left = int(counts[0]), _left_out(counts[:-1])
+    totals = job.pool.sum(np.append([own, counts[-1] > 0, own > 0], own_left))
+    (rows, bad, holders), left = totals[:3].tolist(), totals[3:]
+    _require_many(job, variables, left)
     if not rows:
         raise DataError("no row has a value in every column of the model")
     if holders < rules.min_parties:
@@ -184,6 +217,8 @@ def _complete_rows(request: Glm, job: Job, variables: list[Variable], gaps: bool
             f"fewer than {rules.min_parties} parties have complete rows (min_parties); "
             "leave out the columns that some parties lack"
         )
+    if (lacked := objected(job, leaves_party_out(job, own, own_left, left))).any():
+        raise PolicyError(f"{_culprits(variables, lacked)}: {LACKED}; or fit the model without the column")
     if bad:
         needed = (
             "0 or 1; say which of its levels are the event" if request.family == "binomial" else "a count"
@@ -239,6 +274,12 @@ def _screen_figures(
     # With a continuous predictor, unknown weights keep the predictors' own table from being solved for.
     weighted = request.family != "gaussian" and any(v.name not in groupings for v in variables[:-1])
     for name, grouping in groupings.items():
+        # Such a model holds each level's sums, and those over all of the level's rows are known too.
+        if not weighted and request.family != "binomial" and (name in levels or len(grouping.keys) == 2):
+            cells, slots = replace(grouping.cells, required=()), [*complete.required]
+            none = np.zeros((cells.size, len(slots) + 2), np.int64)
+            faults = job.pool.sum(sum(job.data.map(COLUMNS, _page_gaps_by, slots, cells), none))
+            _require_many(job, variables, _left_out(grouping.per_group(faults)), f", in a level of {name!r}")
         others = [v for v in variables if v.name != name and v.column >= 0]
         others = [v for v in others if not weighted or outcome.name in (name, v.name)]
         for variable, reason in zip(others, _by_group(grouping, others, groupings), strict=True):

@@ -21,10 +21,16 @@ from .partition import Partition
 MOST_CELLS = 100_000
 MOST_BAGS = 50_000
 OWN_FIGURES = "it would show one party's own figures, which needs that party's permission (per_party)"
+LACKED = f"one party has no values, so with the figures of all rows {OWN_FIGURES}"
 
 
 def held_alone(own: Integers, pooled: Integers) -> Flags:
     return np.asarray((own == pooled) & (own > 0))
+
+
+def leaves_party_out(job: Job, own_kept: Integers | int, own_left: Integers | int, left: Integers) -> Flags:
+    """Whether the rows left out are this party's, and few others'. The rest then gives its own figures."""
+    return np.asarray((own_kept == 0) & (own_left > 0) & (left - own_left < max(job.rules.min_count, 1)))
 
 
 def _marks_party(own: Integers, pooled: Integers) -> bool:
@@ -94,7 +100,12 @@ class Grouping:
             )
             for found, code, rank, its_labels in zip(factors, codes, ranks, labels, strict=True)
         ]
-        for at in np.flatnonzero(objected(job, [*marked, bool(held_alone(own, sizes)[kept].any())])).tolist():
+        # A cell that is not asked for follows from the others and their margin.
+        stated = np.all([code < size - 1 for code, size in zip(codes, shape, strict=True)], axis=0)
+        marked.append(bool(held_alone(own, sizes)[stated].any()))
+        for at in np.flatnonzero(objected(job, marked)).tolist():
+            if at == len(factors) and len(names) > 1:
+                raise PolicyError(f"{listed(names)}: a combination is at one party alone: {OWN_FIGURES}")
             culprit = repr(factors[at].name) if at < len(factors) else listed(names)
             if culprit == repr(PARTY):
                 raise PolicyError(f"{PARTY}: {OWN_FIGURES}")

@@ -16,7 +16,7 @@ from unpooled_worker.stats.screened import Figure, Flags, Reasons, Screened, bec
 from unpooled_worker.stats.sorted_scan import Integers
 
 from .factors import level_coder
-from .grouping import OWN_FIGURES, Grouping, held_alone, objected
+from .grouping import LACKED, OWN_FIGURES, Grouping, held_alone, leaves_party_out, objected
 
 _BY_SUBTRACTION = "with the other groups and the total, it would give away a withheld figure"
 
@@ -88,9 +88,12 @@ class Guarded(Screened):
             for at, own, table in zip(counted, owns, tables, strict=True)
         ]
         least = job.rules.min_incomplete
+        lacked = leaves_party_out(job, whole.profile._own_any * 1, whole.profile.bags.rows, missing)
         self._uncounted = self._each(
             first(
-                whole.profile.bags.closed, because((missing > 0) & (missing < least), few_incomplete(least))
+                whole.profile.bags.closed,
+                because((missing > 0) & (missing < least), few_incomplete(least)),
+                because(objected(job, lacked), LACKED),
             )
         )
         self._barred = first(self._uncounted, self._each(because(objected(job, marked), OWN_FIGURES)))
