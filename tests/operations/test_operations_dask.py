@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -152,6 +153,41 @@ async def test_a_scheduler_that_is_absent_empty_or_lost_is_named_and_the_worker_
                 await until_told(running.data, "no workers for 1 s")
                 local.scale(1)
                 await until_told(running.data, "(1.0)")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "greeting", "message"),
+    [
+        ("tcp", b"", "did not answer within 0.5 s"),
+        ("tcp", b"HTTP/1.1 400 Bad Request\r\n\r\n", "check the port"),
+        ("tls", b"", "distributed.comm.tls"),
+    ],
+    ids=["frozen", "another service", "no certificates"],
+)
+async def test_a_port_that_is_no_scheduler_is_named_and_leaks_no_thread(
+    tmp_path, monkeypatch, scheme, greeting, message
+):
+    monkeypatch.setattr("unpooled_worker.dask_engine._RECOUNT_SECONDS", 0)
+    callers = []
+
+    def greet(_, writer):
+        callers.append(writer)
+        writer.write(greeting)
+
+    def loops():
+        return {thread for thread in threading.enumerate() if thread.name in ("IO loop", "dask client")}
+
+    before = loops()
+    async with await asyncio.start_server(greet, "127.0.0.1") as server:
+        address = f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        with closing(DaskEngine(1, address, tmp_path, 0.5)) as engine:
+            for _ in range(3):
+                with pytest.raises(StorageError, match=message):
+                    await asyncio.to_thread(engine.width)
+            assert len(loops() - before) == 1
+        for writer in callers:
+            writer.close()
+    await until(lambda: loops() <= before)
 
 
 async def test_work_that_is_not_wanted_is_dropped_at_the_scheduler(dask, tmp_path):

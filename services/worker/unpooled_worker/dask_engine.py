@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import partial
@@ -42,7 +42,7 @@ def _look(path: Path) -> tuple[int, int] | None:
 
 
 async def _on_loop(call: Callable[[], Any]) -> Any:
-    """On its own loop a client's methods are coroutines, which can be cancelled or given a deadline."""
+    """A task's future, awaited so that cancelling drops it."""
     return await call()
 
 
@@ -71,10 +71,24 @@ class DaskEngine(Engine):
         self._lock = threading.Lock()
         self._client: Any = None
         self._counted, self._count, self._failure = -float("inf"), 0, ""
+        # A client with a loop of its own has no deadline for its handshake, and leaks the loop if that fails.
+        self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run_loop, name="dask client", daemon=True)
+        self._thread.start()
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closed.wait())
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
         with self._lock:
-            self._hang_up()
+            self._counted, self._failure = float("inf"), "the worker is stopping"
+            self._start(self._hang_up()).result()
+            self._loop.call_soon_threadsafe(self._closed.set)
+        self._thread.join(1)
         with suppress(OSError):
             self._marker.unlink()
 
@@ -85,7 +99,7 @@ class DaskEngine(Engine):
         client, _ = self._cluster()
         # As one opaque call, or Dask would search the arguments for tasks.
         task = partial(client.submit, partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
-        return asyncio.run_coroutine_threadsafe(_on_loop(task), client.loop.asyncio_loop)
+        return self._start(_on_loop(task))
 
     def map(
         self,
@@ -128,32 +142,39 @@ class DaskEngine(Engine):
         """The client and the cluster's threads. Those who waited for one attempt share its outcome."""
         with self._lock:
             if time.monotonic() - self._counted > _RECOUNT_SECONDS:
-                self._failure = self._recount()
-                self._counted = time.monotonic()
+                self._failure = self._start(self._recount()).result()
                 if self._failure:
-                    self._hang_up()
+                    self._start(self._hang_up()).result()
+                self._counted = time.monotonic()
             if self._failure:
                 raise _fault(self._failure)
             return self._client, self._count
 
-    def _recount(self) -> str:
+    async def _recount(self) -> str:
         try:
-            if self._client is None or self._client.status != "running":
-                self._hang_up()
-                client = self._client = Client(self._address, timeout=self._answer, set_as_default=False)
-                ask = partial(client.run_on_scheduler, version, "unpooled")
-                if client.sync(_on_loop, ask, callback_timeout=self._answer) != VERSION:
-                    raise ImportError
-            threads = self._client.sync(self._client.scheduler.ncores, callback_timeout=self._answer)
+            async with asyncio.timeout(self._answer):
+                if self._client is None or self._client.status != "running":
+                    await self._hang_up()
+                    self._client = Client(
+                        self._address, timeout=self._answer, asynchronous=True, set_as_default=False
+                    )
+                    await self._client
+                    if await self._client.run_on_scheduler(version, "unpooled") != VERSION:
+                        raise ImportError
+                self._count = sum((await self._client.scheduler.ncores()).values())
         except ImportError:
             return f"the Dask scheduler and every Dask worker need unpooled {VERSION} installed"
-        except (OSError, CancelledError):
+        except (OSError, asyncio.CancelledError):
             return f"the Dask scheduler did not answer within {self._answer:g} s"
-        self._count = sum(threads.values())
+        except Exception as error:  # Dask has no class for these
+            return (
+                f"cannot talk to a Dask scheduler ({type(error).__name__}); check the port and, "
+                "for tls://, Dask's own settings under distributed.comm.tls"
+            )
         return ""
 
-    def _hang_up(self) -> None:
+    async def _hang_up(self) -> None:
         client, self._client = self._client, None
         if client:
             with suppress(OSError):
-                client.close(timeout=1)
+                await client.close(timeout=1)
