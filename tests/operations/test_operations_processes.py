@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,3 +71,12 @@ def test_a_stale_or_absent_pulse_fails(tmp_path):
     os.utime(tmp_path / "pulse", (0, time.time() - pulse.STALE_SECONDS - 1))
     with pytest.raises(unpooled.DeadlineError, match="no pulse"):
         pulse.pulse(tmp_path / "pulse")
+
+
+def test_a_pulse_path_that_is_unset_or_a_folder_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: set it"):
+        pulse.pulse()
+    with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: cannot write"):
+        pulse.beat(Path(), "enlisted")
+    assert not list(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 """A worker's health check without a port: its event loop keeps a small file fresh."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,16 +15,18 @@ ENLISTED = "enlisted"
 
 
 def beat(path: Path, state: str) -> None:
-    draft = path.with_name(f"{path.name}.draft")
+    draft = Path(f"{path}.draft")
     try:
         draft.write_text(state, "utf-8")
         draft.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
         raise SettingsError(f"FEDERATED_PULSE_PATH: cannot write {path}: {error.strerror}") from None
 
 
 def pulse(
-    file: Annotated[Path, Parameter(env_var="FEDERATED_PULSE_PATH")],
+    file: Annotated[Path | None, Parameter(env_var="FEDERATED_PULSE_PATH")] = None,
     /,
     *,
     enlisted: Annotated[bool, Parameter(negative=())] = False,
@@ -37,6 +40,8 @@ def pulse(
     enlisted
         Also fail while it is not enlisted. Not for a check that restarts it: that mends no tracker.
     """
+    if file is None:
+        raise SettingsError("FEDERATED_PULSE_PATH: set it to the same file here and at the worker")
     try:
         age, state = time.time() - file.stat().st_mtime, file.read_text("utf-8", "replace")
     except OSError as error:
