@@ -1,6 +1,6 @@
 """The questions that an analyst asks of one dataset."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 import numpy as np
@@ -38,7 +38,8 @@ Names = str | Sequence[str]
 
 
 def as_names(names: Names | None) -> Any:
-    return (names,) if isinstance(names, str) else names
+    """Anything that is no list of names is passed on, for the request to refuse."""
+    return (names,) if isinstance(names, str) else tuple(names) if isinstance(names, Iterable) else names
 
 
 def _numbers(given: ArrayLike, name: str) -> list[float]:
@@ -224,7 +225,7 @@ class Dataset:
     ) -> Table1:
         """A baseline table of all columns but those of `by`, with standardised differences and tests."""
         asked: dict[str, Any] = {
-            "columns": columns or await self._others(by),
+            "columns": as_names(columns) or await self._others(by),
             "nominal": nominal,
             "where": where,
         }

@@ -172,7 +172,12 @@ class Description(Shown):
         title = f"{self.rows:,} rows from {', '.join(self.parties)}"
         grids = [Grid(["column", *_IN_TABLE], scale, title)] if scale or not nominal else []
         heads = ["column", "count", "missing", "categories", "level", "rows", "%"]
-        return [*grids, Grid(heads, nominal, "" if grids else title)] if nominal else grids
+        notes = [
+            f"{name} has labels that differ only in letter case; they are counted apart"
+            for name, column in self.columns.items()
+            if len(levels := column.get("levels") or ()) > len({label.casefold() for label in levels})
+        ]
+        return [*grids, Grid(heads, nominal, "" if grids else title, notes=notes)] if nominal else grids
 
     def as_grid(self) -> Grid:
         keys = ("type", *FIGURES, *_OF_LEVELS)

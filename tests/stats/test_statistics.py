@@ -135,3 +135,12 @@ async def test_a_table_with_next_to_nothing(parts):
         assert await running.data.sum() == described.rows == len(await running.data.sum(1))
         assert np.isnan(await running.data.min(columns="b"))
         assert (await running.data.describe(nominal="b"))["b"]["categories"] == 0
+
+
+async def test_the_table_keeps_apart_what_differs():
+    name = "systolic_blood_pressure_at_admission_on_the_ward_day"
+    table = pd.DataFrame({f"{name}1": [2019.1, 2019.4], f"{name}2": [1, 2], "sex": ["male", "Male"]})
+    async with cluster([table]) as running:
+        shown = repr(await running.data.describe(columns=table.columns))
+    assert all(part in shown for part in ("day1", "day2", "2019.25", "only in letter case"))
+    assert max(map(len, shown.splitlines())) <= 80
