@@ -47,7 +47,8 @@ class BoostedTrees(Shown):
 
     def to_json(self) -> str:
         """XGBoost's JSON model."""
-        return json.dumps(xgboost_model(self._request, self._head, self._nodes), separators=(",", ":"))
+        model = xgboost_model(self._request, self._head, self._nodes)
+        return json.dumps(model, separators=(",", ":"), ensure_ascii=False)  # XGBoost keeps \u escapes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -88,9 +89,8 @@ class BoostedTrees(Shown):
     def grids(self) -> list[Grid]:
         every = self.as_grid()
         title = f"{self._request.objective}: {self.trees:,} trees on {self.rows:,} rows"
-        notes = [
-            f"{name}: categories withheld, and read as missing: {why}" for name, why in self.withheld.items()
-        ]
+        fates = {True: "categories withheld, and read as missing", False: "left out"}
+        notes = [f"{name}: {fates[name in self.categories]}: {why}" for name, why in self.withheld.items()]
         if (more := len(every.rows) - _MOST_FEATURES_SHOWN) > 0:
             notes.insert(0, f"and {more:,} more features")
         rows = every.rows[:_MOST_FEATURES_SHOWN]

@@ -1,6 +1,7 @@
 """An ensemble in XGBoost's JSON model format."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ from unpooled.requests import Boost
 
 _NO_PARENT = 2**31 - 1
 _INT64 = 15  # XGBoost's code for the type
+_UNFIT_NAME = re.compile(r"[\[\]<\x00-\x08\x0b\x0c\x0e-\x1f]")  # XGBoost refuses or misreads these
 
 
 def _floats(values: Any) -> list[float]:
@@ -29,7 +31,11 @@ def _trees(nodes: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
 
 
 def _tree(
-    nodes: NDArray[np.float64], numbers: list[int], categorical: set[int], sets: Iterator[list[int]]
+    nodes: NDArray[np.float64],
+    numbers: list[int],
+    width: int,
+    categorical: set[int],
+    sets: Iterator[list[int]],
 ) -> dict[str, Any]:
     features, conditions, default_left, weights, gains, covers = nodes.T
     splits = features >= 0
@@ -54,7 +60,7 @@ def _tree(
         "sum_hessian": _floats(covers),
         "tree_param": {
             "num_deleted": "0",
-            "num_feature": str(max(numbers) + 1),
+            "num_feature": str(width),
             "num_nodes": str(len(nodes)),
             "size_leaf_vector": "1",
         },
@@ -65,9 +71,9 @@ def _encoder(columns: list[list[Label] | None]) -> dict[str, Any]:
     """With this, XGBoost matches a data frame's categories by label. It has no place for some labels."""
     known = [labels for labels in columns if labels is not None]
     usable = all(
-        labels
-        and all(label.isascii() if isinstance(label, str) else isinstance(label, int) for label in labels)
+        label.isascii() if isinstance(label, str) else isinstance(label, int)
         for labels in known
+        for label in labels
     )
     if not known or not usable:
         return {"enc": [], "feature_segments": [], "sorted_idx": []}
@@ -95,11 +101,14 @@ def _objective(request: Boost, classes: int) -> dict[str, Any]:
 def xgboost_model(request: Boost, head: Ensemble, nodes: NDArray[np.float64]) -> dict[str, Any]:
     numbers = head.numbers or list(range(len(head.features)))
     categorical = {place for place, name in enumerate(head.features) if name in head.categories}
-    columns: list[list[Label] | None] = [None] * (max(numbers) + 1)
+    columns: list[list[Label] | None] = [None] * head.width
     for place in categorical:
         columns[numbers[place]] = head.categories[head.features[place]]
     sets, groups = iter(head.sets), len(head.base_score)
-    trees = [_tree(own, numbers, categorical, sets) | {"id": at} for at, own in enumerate(_trees(nodes))]
+    trees = [
+        _tree(own, numbers, head.width, categorical, sets) | {"id": at}
+        for at, own in enumerate(_trees(nodes))
+    ]
     classes = groups if groups > 1 else 0
     notes = {
         "features": dict(zip(head.features, numbers, strict=True)),
@@ -107,10 +116,11 @@ def xgboost_model(request: Boost, head: Ensemble, nodes: NDArray[np.float64]) ->
         "classes": head.classes,
     }
     types = ["float" if labels is None else "c" for labels in columns]
+    named = not head.numbers and not any(map(_UNFIT_NAME.search, head.features))
     learner = {
         "attributes": {f"unpooled_{name}": json.dumps(value) for name, value in notes.items()},
-        "feature_names": [] if head.numbers else head.features,
-        "feature_types": types if categorical or not head.numbers else [],
+        "feature_names": head.features if named else [],
+        "feature_types": types if categorical or named else [],
         "gradient_booster": {
             "model": {
                 "cats": _encoder(columns),

@@ -15,6 +15,7 @@ class Ensemble(Model):
     rows: int
     features: list[str]
     numbers: list[int] | None  # the features' numbers in the model, where the columns have no names
+    width: int  # of the matrix that the model reads
     categories: dict[str, list[Label]]
     withheld: dict[str, str]  # why a feature lacks some or all of its categories
     classes: list[Label]

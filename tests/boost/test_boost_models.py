@@ -10,6 +10,8 @@ import pytest
 from boost_helpers import FEATURES, LABELS, dealt, margins, matrix, peer, pooled, score, skewed, table
 
 from cluster import cluster
+from unpooled import LimitError
+from unpooled_worker.boost.cuts import Cutter
 
 __all__ = ["margins"]
 METRICS = {
@@ -178,3 +180,29 @@ async def test_a_large_table_is_as_good_as_pooled(objective, method):
     assert len({model.to_json() for model in models}) == 1
     train, held = map(peer().DMatrix, np.split(x, 2), np.split(y, 2))
     _assert_as_good(models[0], pooled(train, 10, **parameters), held, METRICS[objective][-1])
+
+
+@pytest.mark.parametrize(("name", "given"), [("größe", "größe"), ("dose [mg]", "dose"), ("age<65", "young")])
+async def test_xgboost_can_use_a_model_whatever_the_columns_are_called(name, given, margins):
+    frame = table(300)[["a", "ward", "amount"]]
+    async with cluster([frame.rename(columns={"a": name})]) as running:
+        model = await running.data.boost("amount", trees=2)
+    data = frame[["a", "ward"]].astype({"ward": "category"}).rename(columns={"a": given})
+    predicted = model.to_xgboost().predict(peer().DMatrix(data, enable_categorical=True))
+    np.testing.assert_allclose(predicted, margins(0), 0, 1e-6)
+
+
+async def test_a_model_of_some_libsvm_columns_reads_the_whole_file(tmp_path, margins):
+    values, path = np.random.default_rng(0).normal(size=(50, 4)), tmp_path / "rows.libsvm"
+    path.write_text("".join(f"{b} 0:{a} 1:{b} 2:{c} 3:{d}\n" for a, b, c, d in values))
+    async with cluster([path]) as running:
+        model = await running.data.boost("label", columns=["c1"], trees=2)
+    np.testing.assert_allclose(model.to_xgboost().predict(peer().DMatrix(values)), margins(0), 0, 1e-6)
+
+
+async def test_too_many_columns_for_the_memory_are_refused_before_the_search_for_cuts(tmp_path, monkeypatch):
+    monkeypatch.delattr(Cutter, "cut")
+    (path := tmp_path / "wide.libsvm").write_text("1 1:1\n0 5000:1\n")
+    async with cluster([path], memory_limit="4MB") as running:
+        with pytest.raises(LimitError, match="MEMORY_LIMIT"):
+            await running.data.boost("label")

@@ -8,6 +8,8 @@ from boost_helpers import ALLOWED, FEATURES, LABELS, dealt, matrix, pooled, scor
 from cluster import cluster
 from unpooled import PolicyError, StorageError
 from unpooled_worker import audit, lanes
+from unpooled_worker.boost.bins import Bins
+from unpooled_worker.boost.splits import Terms, best_splits
 
 
 async def test_one_strict_party_refuses_and_says_how_to_allow_it():
@@ -85,9 +87,34 @@ async def test_a_label_that_the_model_or_a_metric_would_give_away_is_refused():
 async def test_a_column_of_names_lets_no_name_out():
     frame = table(600).assign(name=pd.Series(range(600)).mod(50).map("person{}".format))
     async with cluster(dealt(frame), policy=ALLOWED) as running:
-        model = await running.data.boost("amount", columns=["a", "name"], trees=2)
+        model = await running.data.boost("amount", columns=["a", "name", "ward"], trees=2)
+        with pytest.raises(PolicyError, match=r"no column is left.*'name'"):
+            await running.data.boost("amount", columns=["name"])
+    assert model.features == ["a", "ward"]
+    assert "name: left out" in repr(model)
+    booster, by_label = model.to_xgboost(), frame[model.features].astype({"ward": "category"})
+    by_label["ward"] = by_label["ward"].cat.reorder_categories(model.categories["ward"][::-1])
+    assert (booster.inplace_predict(by_label) == booster.predict(matrix(frame, model))).all()
     assert "person" not in model.to_json() + repr(model)
     assert "over 40 levels" in model.withheld["name"]
+
+
+@pytest.mark.parametrize(("onehot", "threshold"), [(1, 64), (1, 3), (10, 64)])
+@pytest.mark.parametrize(
+    "means",  # of each category's 40 gradients, then of the missing values'; None is one row, and 0 is none
+    [[-5, 5, None], [-5, 5, None, 0], [-5, 5, None, 4], [-5, -4, 5, 9, None], [-5, None, 5, 6, 0]],
+)
+def test_one_row_does_not_decide_its_own_side(means, onehot, threshold):
+    bins = Bins(np.array([True]), np.array([len(means)]), np.zeros(0, np.float32), np.array([False]))
+    terms, sides = Terms(1, 1, 1, 0, np.inf, 1, 0, 11, onehot, threshold), []
+    for own in (-5, 5):
+        cells = [
+            [own, 1, 1] if mean is None else [40 * mean, 40 * bool(mean), 40 * bool(mean)] for mean in means
+        ]
+        splits = best_splits(np.array([[*cells, np.sum(cells, 0)]]), bins, np.array([[True]]), terms)
+        assert splits.features[0] == 0
+        sides.append(splits.sides.tolist())
+    assert sides[0] == sides[1]
 
 
 async def test_progress_shows_only_metrics_that_every_party_has_logged(monkeypatch):

@@ -19,6 +19,21 @@ _NOTHING = np.zeros(0, np.int64)
 _SPARE_HISTOGRAMS = 12  # for each node in hand: those of the pages in flight, and the words on the wire
 
 
+def _lanes(plan: Plan) -> int:
+    return 3 if plan.least > 1 else 2
+
+
+def nodes_at_once(request: Boost, plan: Plan, cells: int) -> int:
+    """Half the memory is for histograms. Each level above the nodes in hand holds two for each of them."""
+    needed = 2 * 8 * _lanes(plan) * cells * (2 * request.max_depth + _SPARE_HISTOGRAMS)
+    if needed > plan.memory:
+        raise LimitError(
+            f"histograms of at least {cells:,} bins need a FEDERATED_MEMORY_LIMIT of {needed // 10**6 + 1}MB"
+            " at every party; raise it, or lower max_bin, max_depth or the number of columns"
+        )
+    return plan.memory // needed
+
+
 class Growth:
     """`counts` has the pooled rows in each cell."""
 
@@ -34,7 +49,7 @@ class Growth:
     ) -> None:
         self._request, self._pool, self._sample = request, pool, sample
         self._counts, self._scale, self._rounds = counts, scale, rounds
-        self._bins, self._lanes = sample.index.bins, 3 if plan.least > 1 else 2
+        self._bins, self._lanes = sample.index.bins, _lanes(plan)
         self._terms = Terms(
             float(np.ldexp(1.0, scale.units[0])),
             float(np.ldexp(1.0, scale.units[1])),
@@ -48,14 +63,7 @@ class Growth:
             request.max_cat_threshold,
         )
         self.forest = Forest.of_roots(sample.scratch.classes, self._bins.sizes.max())
-        # Half the memory is for histograms. Each level above the nodes in hand holds two for each of them.
-        needed = 2 * 8 * self._lanes * len(counts) * (2 * request.max_depth + _SPARE_HISTOGRAMS)
-        self._at_once = plan.memory // needed
-        if not self._at_once:
-            raise LimitError(
-                f"histograms of {len(counts):,} bins need a FEDERATED_MEMORY_LIMIT of {needed // 10**6 + 1}MB"
-                " at every party; raise it, or lower max_bin, max_depth or the number of columns"
-            )
+        self._at_once = nodes_at_once(request, plan, len(counts))
 
     def start(self, exponents: Integers) -> Integers:
         """Pools the first roots' histograms and, in the same round, the exponents that say if they hold."""

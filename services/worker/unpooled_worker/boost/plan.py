@@ -42,6 +42,7 @@ class Reading:
 class Plan:
     features: list[str]
     numbers: list[int] | None  # the features' numbers in the model, where the columns have no names
+    width: int  # of the matrix that the model reads
     text: NDArray[np.bool_]
     categories: dict[int, list[Label]]  # by feature
     withheld: dict[str, str]
@@ -76,15 +77,24 @@ def screen(request: Boost, job: Job) -> Plan:
     if not len(chosen := chosen[chosen != label]):
         raise UsageError(f"there is no column to learn from, beside the label {request.label!r}")
     data.require_open(np.append(chosen, label))
-    features = [columns.names[column] for column in chosen]
-    numbers = None
-    if all(map(_NUMBERED.fullmatch, features)):  # XGBoost takes a LIBSVM index as the feature's number
-        numbers = [int(name[1:]) if any(open_ended) else at for at, name in enumerate(features)]
-
     classes, base_score = _screen_label(request, job, data, None)
     nominal = columns.text | (np.array(columns.types) == "nominal")
     nominal[columns.find(request.nominal)] = True
-    categories, withheld = _categories(job, chosen, np.flatnonzero(nominal[chosen]))
+    levels, withheld = _categories(job, chosen[nominal[chosen]])
+    # XGBoost cannot read a data frame's column that has no categories.
+    if not len(chosen := np.array([c for c in chosen.tolist() if levels.get(c, True)], np.int64)):
+        for name, reason in withheld.items():
+            raise PolicyError(f"no column is left to learn from: the policy withholds {name!r}: {reason}")
+        raise DataError("there is no column to learn from: all their values are missing")
+    categories = {at: levels[column] for at, column in enumerate(chosen.tolist()) if column in levels}
+    features = [columns.names[column] for column in chosen]
+    numbers, width = None, len(features)
+    if all(map(_NUMBERED.fullmatch, features)):
+        numbers = list(range(width))
+        if any(open_ended):  # XGBoost takes a LIBSVM index as the feature's number, and refuses a wider file
+            numbers = [int(name[1:]) for name in features]
+            width = 1 + max(int(name[1:]) for name in filter(_NUMBERED.fullmatch, columns.names))
+
     samples = [data]
     if request.validation:
         samples.append(job.datasets[request.validation])
@@ -93,6 +103,7 @@ def screen(request: Boost, job: Job) -> Plan:
     return Plan(
         features,
         numbers,
+        width,
         text,
         categories,
         withheld,
@@ -115,15 +126,13 @@ def _is_policy(job: Job, most_levels: int) -> bool:
     return job.rules.min_count > 1 or job.rules.max_levels < most_levels
 
 
-def _categories(
-    job: Job, chosen: Integers, nominal: Integers
-) -> tuple[dict[int, list[Label]], dict[str, str]]:
-    """The levels that a description would show. Any other counts as missing."""
+def _categories(job: Job, nominal: Integers) -> tuple[dict[int, list[Label]], dict[str, str]]:
+    """By column, the levels that a description would show. Any other counts as missing."""
     categories: dict[int, list[Label]] = {}
     withheld = {}
-    found = _screened(job, job.data, chosen[nominal], 0, MOST_CATEGORIES).categories() if len(nominal) else {}
+    found = _screened(job, job.data, nominal, 0, MOST_CATEGORIES).categories() if len(nominal) else {}
     for at, (figures, lacking) in found.items():
-        name = job.data.agreed.columns.names[chosen[nominal[at]]]
+        name = job.data.agreed.columns.names[nominal[at]]
         categories[int(nominal[at])] = [level for level, _ in figures.levels or []]
         if reason := lacking.get("levels"):
             if not _is_policy(job, MOST_CATEGORIES):
@@ -158,8 +167,8 @@ def _screen_label(
         screened = _screened(job, data, column, 1 if known is None else 2, 0)
         figure = screened.moment("mean" if known is None else "variance")
         if figure.withheld[0]:
-            told = "mean, which the model" if known is None else "variance, which a metric"
-            raise PolicyError(f"the policy withholds {what}'s {told} would give away: {figure.reasons[0]}")
+            told = "a model would show the mean" if known is None else "a metric would show the variance"
+            raise PolicyError(f"{told} of {what}, which the policy withholds: {figure.reasons[0]}")
         if loss == POISSON and known is None and not np.float32(figure.values[0]):
             raise DataError(f"{what} is 0 in every row, which {request.objective} cannot fit")
         return [], [figure.values[0]]

@@ -81,23 +81,25 @@ def _try(cells: Any, total: Any, order: Any, side: int, best: float, terms: Term
 
 @inline
 def _try_categories(cells: Any, total: Any, steer: bool, best: float, terms: Terms, work: Any) -> float:
-    count = len(cells) - 1
-    if count < terms.max_cat_to_onehot:
-        for category in range(count):
-            best = _try(cells, total, np.array([category, count])[: 1 + steer], 1, best, terms, work)
-        return best
-    order, weights = np.arange(count), np.zeros(count)
-    for category in range(count):
-        # A few rows must not decide their category's side. Insertion keeps equal weights in order.
-        scarce = len(total) > 2 and cells[category, 2] < terms.least_rows
-        weight, at = 0.0 if scarce else _weight(cells[category, 0], cells[category, 1], terms), category
-        while at and weights[at - 1] > weight:
+    missing = len(cells) - 1
+    order, weights, count = np.empty(missing, np.int64), np.zeros(missing), 0
+    for category in range(missing):
+        if len(total) > 2 and cells[category, 2] < terms.least_rows:
+            continue  # it goes with the missing values, since a few rows must not decide their own side
+        weight, at = _weight(cells[category, 0], cells[category, 1], terms), count
+        while at and weights[at - 1] > weight:  # insertion keeps equal weights in order
             order[at], weights[at], at = order[at - 1], weights[at - 1], at - 1
-        order[at], weights[at] = category, weight
-    most = max(min(int(terms.max_cat_threshold), count) - 1, 0)
-    best = _try(cells, total, order[:most], 1, best, terms, work)
-    if steer or most < count - 1:
-        best = _try(cells, total, order[::-1][:most].copy(), 0, best, terms, work)
+        order[at], weights[at], count = category, weight, count + 1
+    # No split is tried twice with only those few rows, or a few missing values, on the other side.
+    if count == missing and count < terms.max_cat_to_onehot:
+        for category in range(1 if count == 2 and not steer else count):
+            best = _try(cells, total, np.array([category, missing])[: 1 + steer], 1, best, terms, work)
+        return best
+    most = min(min(int(terms.max_cat_threshold), missing) - 1, count - 1 + steer)
+    best = _try(cells, total, order[: max(most, 0)], 1, best, terms, work)
+    most = most if steer else min(most, count - 1 - most)
+    if most > 0:
+        best = _try(cells, total, order[:count][::-1][:most].copy(), 0, best, terms, work)
     return best
 
 

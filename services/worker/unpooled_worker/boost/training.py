@@ -18,7 +18,7 @@ from .checkpoints import Checkpoints
 from .cuts import Cutter, Hessians
 from .forest import Forest
 from .gradients import LOGISTIC, LOSSES, POISSON, SQUARED, Scale, differentiate
-from .growth import Growth
+from .growth import Growth, nodes_at_once
 from .metrics import measure
 from .plan import Plan, screen
 from .sample import Sample
@@ -59,6 +59,7 @@ class Training:
 
     def run(self) -> Reply[Ensemble]:
         request, plan = self._request, self._plan
+        nodes_at_once(request, plan, 2 * len(plan.features))  # refuses before a long search for cuts
         checkpoints = Checkpoints(request, self._job)
         stored = checkpoints.agreed()
         if not self._approx:
@@ -74,6 +75,7 @@ class Training:
             rows=self._job.data.agreed.rows,
             features=plan.features,
             numbers=plan.numbers,
+            width=plan.width,
             categories={plan.features[at]: levels for at, levels in plan.categories.items()},
             withheld=plan.withheld,
             classes=plan.classes,
