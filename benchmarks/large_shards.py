@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import scipy.sparse
-from harness import machine, megabytes, save_csv
 
 import unpooled
+from harness import machine, megabytes, save_csv
 from unpooled.grid import Grid
 
 

@@ -23,7 +23,9 @@ def _pairs(given: object) -> object:
         if not name or not path:
             raise ValueError(f"expected NAME=PATH, not {pair!r}")
         if name in pairs:
-            raise ValueError(f"{name!r} is given twice; name a folder or a glob to serve several files as one")
+            raise ValueError(
+                f"{name!r} is given twice; name a folder or a glob to serve several files as one"
+            )
         pairs[name] = path
     return pairs
 
@@ -52,7 +54,10 @@ class WorkerSettings(RankSettings, ServiceSettings):
         ByteSize(1 << 30), ge=10**6, description="The memory for work on pages, such as 512MB."
     )
     threads: int = Field(
-        default_factory=_cores, ge=1, le=1024, description="Threads for work on pages; unless set, one a core."
+        default_factory=_cores,
+        ge=1,
+        le=1024,
+        description="Threads for work on pages; unless set, one a core.",
     )
     dask_scheduler: str | None = Field(
         None,
