@@ -30,7 +30,7 @@ class Address(NamedTuple):
             return self.host.lower() == "localhost"
 
 
-def _address(text: object) -> Address:
+def parse_address(text: object) -> Address:
     found = re.fullmatch(
         r"(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):(\d{1,5})", str(text)[:300], re.A
     )
@@ -39,7 +39,7 @@ def _address(text: object) -> Address:
     return Address(found[1] or found[2], int(found[3]))
 
 
-HostPort = Annotated[Address, NoDecode, BeforeValidator(_address)]
+HostPort = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 WorldSize = Annotated[int, Field(ge=1, le=MOST_RANKS)]
 Rank = Annotated[int, Field(ge=0, lt=MOST_RANKS)]

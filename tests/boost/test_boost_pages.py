@@ -70,7 +70,7 @@ async def test_the_index_is_the_row_pages_binned_at_the_pooled_quantiles(sparse,
         for own, found in samples:
             np.testing.assert_array_equal(found.cuts, np.concatenate(wanted))
             pages = own.data.shard.pages
-            for number, index in enumerate(own.map(lambda page: page)):
+            for number, index in enumerate(pages.map(own._kind, lambda page: page, watch=lambda *_: None)):
                 page = ROWS.page(pages.folder, number)
                 values, binned = np.zeros((page.rows, 10)), np.tile(own.index.zeros, (page.rows, 1))
                 if sparse:

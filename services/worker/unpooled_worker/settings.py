@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_settings import NoDecode
 
-from unpooled.settings import RankSettings, ServiceSettings
+from unpooled.settings import RankSettings, ServiceSettings, parse_address
 from unpooled.wire.messages import Name
 
 
@@ -28,6 +28,11 @@ def _pairs(given: object) -> object:
             )
         pairs[name] = path
     return pairs
+
+
+def _scheduler(url: str) -> str:
+    parse_address(re.sub("^(tcp|tls)://", "", url))
+    return url
 
 
 def _cores() -> int:
@@ -59,9 +64,8 @@ class WorkerSettings(RankSettings, ServiceSettings):
         le=1024,
         description="Threads for work on pages; unless set, one a core.",
     )
-    dask_scheduler: str | None = Field(
+    dask_scheduler: Annotated[str, AfterValidator(_scheduler)] | None = Field(
         None,
-        pattern=r"^((tcp|tls)://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}$",
         description="This party's own Dask scheduler, if it has one, as tcp://host:port or tls://host:port.",
     )
     pulse_path: Path | None = Field(None, description="A file to keep fresh, for `unpooled pulse` to check.")

@@ -43,6 +43,10 @@ def check(settings: WorkerSettings) -> Policy:
     """What can be found wrong before any connection is made."""
     for path in settings.data.values():
         Source.at(path, settings.split).files()
+    folder = settings.cache_dir.expanduser().absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise SettingsError(f"FEDERATED_CACHE_DIR: cannot write in {existing}")
     if settings.dask_scheduler and not importlib.util.find_spec("distributed"):
         raise SettingsError(
             "FEDERATED_DASK_SCHEDULER: Dask is not installed; install unpooled's extra `dask`"

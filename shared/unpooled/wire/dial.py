@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from unpooled.errors import AccessError, LinkError, SettingsError
+from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, Address, ClientSettings
 from unpooled.wire import tls
 from unpooled.wire.http2 import Connection, client_connection
@@ -140,4 +141,10 @@ async def dial(settings: ClientSettings, again: bool = False) -> Line:
                     f"cannot reach the tracker at {settings.server_address} "
                     f"after {attempts} attempt{'s' * (attempts > 1)}: {cause}"
                 ) from None
+            if attempts == 1:
+                log(
+                    "waiting for the tracker",
+                    address=str(settings.server_address),
+                    error=str(error) or "no answer",
+                )
             await asyncio.sleep(pause)

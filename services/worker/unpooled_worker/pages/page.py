@@ -4,7 +4,6 @@ import json
 import math
 import os
 import tempfile
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,9 +111,9 @@ def _map(path: Path) -> Page:
     return Page(first_row, rows, arrays, facts)
 
 
-# Mapping anew would cost a checksum and the page faults at every scan.
+# Mapping anew would cost a checksum and the page faults at every scan. It has no lock, since a
+# finalizer may call `forget` at any point in any thread.
 _mapped: dict[Path, tuple[tuple[int, ...], Page]] = {}
-_mapped_lock = threading.Lock()
 
 
 def stamp(path: Path) -> tuple[int, ...]:
@@ -131,15 +130,15 @@ def fetch(path: Path) -> Page:
         page = _map(path)
     except FileNotFoundError:
         raise Damaged(path.name) from None
-    with _mapped_lock:
-        if len(_mapped) >= _MOST_MAPPED:
-            del _mapped[next(iter(_mapped))]
-        _mapped[path] = now, page
+    if len(_mapped) >= _MOST_MAPPED:
+        for oldest in list(_mapped)[: _MOST_MAPPED // 8]:
+            _mapped.pop(oldest, None)
+    _mapped[path] = now, page
     return page
 
 
 def forget(folder: Path) -> None:
     """Let go of a folder's deleted pages, so that the disk gets their space back."""
-    with _mapped_lock:
-        for path in [path for path in _mapped if path.parent == folder and not path.exists()]:
-            del _mapped[path]
+    for path in list(_mapped):
+        if path.parent == folder and not path.exists():
+            _mapped.pop(path, None)
