@@ -143,8 +143,7 @@ class Dataset:
             if where or by:
                 raise UsageError("`where` and `by` do not go with a figure per row")
             rows = await self.federation.ask(self._request(PerRow, columns, statistic=statistic), Rows)
-            parts = [reply.values for reply in rows.replies]
-            values = Values.of(np.concatenate(parts) if len(parts) > 1 else parts[0], statistics=[statistic])
+            values = Values.of(rows.run_together(), statistics=[statistic])
             return values.as_counts() if statistic == "count" else values
 
         def result(answer: Answered[Figures]) -> Any:

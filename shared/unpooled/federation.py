@@ -80,17 +80,16 @@ class Federation:
         self, request: Request, head: type[Head], progress: OnProgress | None = None
     ) -> Answered[Head]:
         start = time.perf_counter()
-        answer, parts = await self._persist(lambda line: self._ask(line, request, progress or self._progress))
+        answer, whole = await self._persist(lambda line: self._ask(line, request, progress or self._progress))
         cost = self.stats.setdefault(request.title, Cost())
         cost.count += 1
         cost.seconds += time.perf_counter() - start
         cost.rounds += answer.rounds
         cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
-        return Answered(answer.parties, [unpack(part, head) for part in parts if part])
+        parts = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
+        return Answered(answer.parties, [unpack(part, head) for part in parts if part], whole)
 
-    async def _ask(
-        self, line: Line, request: Request, progress: OnProgress
-    ) -> tuple[Answer, list[memoryview]]:
+    async def _ask(self, line: Line, request: Request, progress: OnProgress) -> tuple[Answer, memoryview]:
         text = Question(request=request, nonce=secrets.token_hex(16), time=time.time()).model_dump_json()
         if len(text) > FRAME_LIMIT // 2:
             raise LimitError(
@@ -105,7 +104,7 @@ class Federation:
             while isinstance((frame := await link.receive(patience))[0], Progress):
                 progress(frame[0])
             answer = checked(frame[0], Answer)
-            parts = await _receive_parts(link, answer.sizes, frame[1], patience)
+            parts = await _receive_parts(link, sum(answer.sizes), frame[1], patience)
         except BaseException:
             link.pipe.close()
             raise
@@ -165,16 +164,14 @@ class Federation:
             self._line.close()
 
 
-async def _receive_parts(
-    link: Link, sizes: list[int], chunk: memoryview, patience: float
-) -> list[memoryview]:
-    whole, filled = np.empty(sum(sizes), np.uint8).data, len(chunk)
+async def _receive_parts(link: Link, size: int, chunk: memoryview, patience: float) -> memoryview:
+    whole, filled = np.empty(size, np.uint8).data, len(chunk)
     whole[:filled] = chunk
     while filled < len(whole):
         chunk = (await link.receive(patience))[1]
         whole[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
-    return [whole[begin:end] for begin, end in pairwise(accumulate(sizes, initial=0))]
+    return whole
 
 
 @asynccontextmanager

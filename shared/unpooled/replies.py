@@ -106,6 +106,15 @@ class Reply(Generic[Head]):
 class Answered(Generic[Head]):
     parties: list[str]
     replies: list[Reply[Head]]  # one, or each party's in rank order
+    received: memoryview = field(default_factory=lambda: memoryview(b""))  # what the replies' values lie in
+
+    def run_together(self) -> NDArray[np.float64]:
+        """All their values as one array, in the same memory, so the replies are of no use afterwards."""
+        values, at = np.frombuffer(self.received, "<f8"), 0
+        for reply in self.replies:
+            values[at : at + len(reply.values)] = reply.values
+            at += len(reply.values)
+        return values[:at]
 
 
 def unpack(raw: memoryview, kind: type[Head]) -> Reply[Head]:

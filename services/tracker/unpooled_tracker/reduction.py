@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unpooled.collectives import Array
 from unpooled.wire.messages import Call
 
 _UFUNCS: dict[str | None, np.ufunc] = {
@@ -14,6 +15,23 @@ _UFUNCS: dict[str | None, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
+_CACHED = 8192  # elements whose temporaries fit the cache
+
+
+def _compensated(first: Array, rest: list[Array]) -> tuple[Array, Array]:
+    high, low = first.real.copy(), first.imag.copy()
+    for part in rest:
+        term = part.real.copy()
+        rounded = high + term
+        seen = rounded - high
+        term -= seen
+        seen -= rounded
+        high += seen
+        low += part.imag
+        low += high
+        low += term
+        high = rounded
+    return high, low
 
 
 @np.errstate(all="ignore")
@@ -26,14 +44,9 @@ def reduce(call: Call, chunks: Sequence[memoryview]) -> memoryview:
     if first.dtype.char in "gG":  # a long double has padding, which must not carry old memory out
         total = np.zeros_like(first)
     if call.op == "compensated":  # each element is a sum and its rounding error so far
-        high, low = first.real.copy(), first.imag.copy()
-        for part in rest:
-            term = part.real.copy()
-            rounded = high + term
-            seen = rounded - high
-            low += (high - (rounded - seen)) + (term - seen) + part.imag
-            high = rounded
-        total.real, total.imag = high, low
+        for start in range(0, len(first), _CACHED):
+            piece = slice(start, start + _CACHED)
+            total.real[piece], total.imag[piece] = _compensated(first[piece], [part[piece] for part in rest])
     else:
         for part in rest:
             first = _UFUNCS[call.op](first, part, out=total)

@@ -8,7 +8,7 @@ from unpooled.errors import DeadlineError, LinkError, PeerError, UnpooledError, 
 from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from unpooled.wire.http2 import Pipe
-from unpooled.wire.link import Link, checked, chunks_in, encode
+from unpooled.wire.link import Link, checked, encode
 from unpooled.wire.messages import CHUNK_BYTES, Answer, Ask, Call, Failure, Order, Part, Progress
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import NEAR_SECONDS, how_it_ended
@@ -119,12 +119,14 @@ class _Job:
             raise DeadlineError(f"the answer was not delivered within {self._patience:g} s") from None
 
     async def _forward(self, lane: Lane, part: Part, chunk: memoryview) -> None:
-        for step in range(chunks_in(part.size) if part.size else 0):
-            try:
-                chunk = (await lane.link.receive())[1] if step else chunk
-            except LinkError:
-                raise self._lost(lane) from None
+        left = part.size
+        while left > 0:
             await self._analyst.send(b"", chunk)
+            if left := left - len(chunk):
+                try:
+                    chunk = (await lane.link.receive())[1]
+                except LinkError:
+                    raise self._lost(lane) from None
 
     async def _compute(self) -> list[tuple[Part, memoryview]]:
         near = all(lane.link.pipe.connection.distance < NEAR_SECONDS for lane in self._lanes)

@@ -40,4 +40,4 @@ def kernel(arguments: str) -> Callable[[Function], Function]:
 
 def inline(function: Function) -> Function:
     """A helper of kernels in the same file; the cache would miss a change made in another."""
-    return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+    return cast(Function, numba.njit(nogil=True, error_model="numpy", forceinline=True)(function))

@@ -26,7 +26,7 @@ from unpooled.errors import (
 )
 from unpooled.identity import Credentials
 from unpooled.pool import MaskedPool
-from unpooled.replies import Reply
+from unpooled.replies import Reply, Rows
 from unpooled.requests import Question, Request
 from unpooled.runtime import log
 from unpooled.wire.messages import Model, Order, Signed
@@ -228,9 +228,9 @@ def _raise_faults(parties: list[str], notes: list[Note]) -> None:
 
 
 def _record(reply: Reply[Model], packed: memoryview) -> dict[str, Any]:
-    """A small answer in full, and any answer's digest."""
+    """Any answer's digest, and a small one in full, unless that would make the log a copy of the rows."""
     record: dict[str, Any] = {"bytes": len(packed), "sha256": hashlib.sha256(packed).hexdigest()}
-    if len(packed) <= _MOST_RECORDED_BYTES:
+    if len(packed) <= _MOST_RECORDED_BYTES and not isinstance(reply.head, Rows):
         values = [
             v if math.isfinite(v) else None if v != v else str(v) for v in reply.values.ravel().tolist()
         ]

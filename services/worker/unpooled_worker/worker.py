@@ -240,7 +240,7 @@ def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
     """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
     check(loaded)
-    for kind in ("describe", "aggregate", "per_row"):
+    for kind in ("describe", "aggregate"):
         analysis(kind)
     importlib.import_module(".sources.formats", __package__)
     heads()

@@ -50,7 +50,7 @@ class Link:
     def chunk_bytes(self, head: Head) -> int:
         """Far away, a round lags by the time that one chunk takes. Nearby, each step's overhead counts."""
         if not isinstance(head, Call):
-            return CHUNK_BYTES
+            return CHUNK_BYTES * (4 if self.near else 1)
         if not self.near:
             return CHUNK_BYTES // (8 if head.method == "allreduce" and head.size <= 4 * CHUNK_BYTES else 1)
         return CHUNK_BYTES * (4 if head.method == "allreduce" and head.size > 8 * CHUNK_BYTES else 2)

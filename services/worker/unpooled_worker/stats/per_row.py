@@ -15,85 +15,103 @@ from unpooled.wire.messages import Operation
 from unpooled_worker.compiled import inline, kernel
 from unpooled_worker.job import Analysis, Job
 from unpooled_worker.layout import ABSENT
-from unpooled_worker.pages.kinds import COLUMNS
+from unpooled_worker.pages.kinds import COLUMNS, ROWS
 from unpooled_worker.pages.page import Page
 
 from .sorted_scan import Floats, Integers, flipped
 
 _COUNT, _SUM, _SQUARES, _LEAST, _MOST = range(5)  # sums and squares are of the distances from a centre
-_BLOCK_ROWS = 1024  # their running sums stay in the fastest cache
+_NO_CENTRES = np.zeros(0)
+_BLOCK_ROWS = 4096  # their running sums stay in the cache
 
 
 @inline
-def _add(high: Any, low: Any, row: int, term: float) -> None:
-    total = high[row] + term
-    seen = total - high[row]
-    low[row] += (high[row] - (total - seen)) + (term - seen)
-    high[row] = total
+def _step(what: int, high: float, low: float, value: float, centre: float, times: int) -> tuple[float, float]:
+    """A row's running value and its rounding error, after so many more of this value."""
+    if what >= _LEAST:
+        value = value if what == _LEAST else -value
+        return value if value < high or high != high else high, 0.0
+    term = 1.0 if what == _COUNT else value - centre if what == _SUM else (value - centre) ** 2
+    term = times * term if value == value else 0.0
+    total = high + term
+    seen = total - high
+    return total, low + ((high - (total - seen)) + (term - seen))
 
 
 @inline
-def _fold(what: int, values: Any, centres: Any, high: Any, low: Any) -> None:
-    """A loop for each case, so that each is vectorised."""
-    if what == _COUNT:
-        for row in range(len(values)):
-            high[row] += values[row] == values[row]
-    elif what == _SUM:
-        for row in range(len(values)):
-            _add(high, low, row, values[row] - centres[row] if values[row] == values[row] else 0.0)
-    elif what == _SQUARES:
-        for row in range(len(values)):
-            _add(high, low, row, (values[row] - centres[row]) ** 2 if values[row] == values[row] else 0.0)
+def _store(out: Any, row: int, high: float, low: float) -> None:
+    low = low if low == low else 0.0  # an infinite sum has no rounding error
+    if out.shape[1] == 1:
+        out[row, 0] = high + low
     else:
-        sign = 1.0 if what == _LEAST else -1.0
-        for row in range(len(values)):
-            high[row] = np.fmin(high[row], sign * values[row])
+        out[row, 0], out[row, 1] = high, low
 
 
-@kernel("i8 f8[:] i8[:] f8[:] !f8[:] !f8[:]")
-def _fold_dense(what: int, values: Any, begins: Any, centres: Any, high: Any, low: Any) -> None:
-    for start in range(0, len(high), _BLOCK_ROWS):
-        stop = min(start + _BLOCK_ROWS, len(high))
-        for begin in begins:
-            _fold(
-                what,
-                values[begin + start : begin + stop],
-                centres[start:stop],
-                high[start:stop],
-                low[start:stop],
-            )
+@inline
+def _sweep(what: int, values: Any, begins: Any, start: int, centres: Any, high: Any, low: Any) -> None:
+    """Four columns at a time, so that memory is read in four streams."""
+    whole = len(begins) - len(begins) % 4
+    for at in range(0, whole, 4):
+        one, two = values[begins[at] + start :], values[begins[at + 1] + start :]
+        three, four = values[begins[at + 2] + start :], values[begins[at + 3] + start :]
+        for row in range(len(high)):
+            h, e = _step(what, high[row], low[row], one[row], centres[row], 1)
+            h, e = _step(what, h, e, two[row], centres[row], 1)
+            h, e = _step(what, h, e, three[row], centres[row], 1)
+            high[row], low[row] = _step(what, h, e, four[row], centres[row], 1)
+    for begin in begins[whole:]:
+        one = values[begin + start :]
+        for row in range(len(high)):
+            high[row], low[row] = _step(what, high[row], low[row], one[row], centres[row], 1)
 
 
-@kernel("i8 f8[:] i4[:] i8[:] i8[:] f8[:] !f8[:] !f8[:] !i8[:]")
-def _fold_sparse(
-    what: int, values: Any, rows: Any, begins: Any, ends: Any, centres: Any, high: Any, low: Any, stored: Any
-) -> None:
-    for column in range(len(begins)):
-        for at in range(begins[column], ends[column]):
-            row = rows[at]
-            stored[row] += 1
-            _fold(what, values[at : at + 1], centres[row:], high[row:], low[row:])
-
-
-def fold_rows(page: Page, what: int, slots: Integers, centres: Floats | None) -> tuple[int, Floats, Floats]:
-    """The page's first row, and each row's running value with its rounding error."""
-    centres = np.zeros(page.rows) if centres is None else centres[page.first_row :][: page.rows]
-    high, low = np.full(page.rows, np.nan if what >= _LEAST else 0.0), np.zeros(page.rows)
-    begins, ends = page.bounds(slots)
-    stored: Any
-    if page.sparse:
-        stored = np.zeros(page.rows, np.int64)
-        _fold_sparse(what, page.values, page.arrays["indices"], begins, ends, centres, high, low, stored)
-    else:
-        stored = np.count_nonzero(ends > begins)
-        _fold_dense(what, page.values, begins[ends > begins], centres, high, low)
-    if np.any(zeros := len(slots) - stored):
-        if what >= _LEAST:
-            high = np.fmin(high, np.where(zeros > 0, 0.0, np.nan))
+@kernel("i8 f8[:] i8[:] f8[:] !f8[::]")
+def _fold_dense(what: int, values: Any, begins: Any, centres: Any, out: Any) -> None:
+    scratch = np.zeros((3, _BLOCK_ROWS))
+    for start in range(0, len(out), _BLOCK_ROWS):
+        rows = min(_BLOCK_ROWS, len(out) - start)
+        high, low, centre = scratch[0, :rows], scratch[1, :rows], scratch[2, :rows]
+        for row in range(rows):
+            high[row], low[row] = np.nan if what >= _LEAST else 0.0, 0.0
+            centre[row] = centres[start + row] if len(centres) else 0.0
+        # With a constant in each call, each loop has no branch and is vectorised.
+        if what == _SUM:
+            _sweep(_SUM, values, begins, start, centre, high, low)
+        elif what == _SQUARES:
+            _sweep(_SQUARES, values, begins, start, centre, high, low)
+        elif what == _COUNT:
+            _sweep(_COUNT, values, begins, start, centre, high, low)
         else:
-            with np.errstate(all="ignore"):
-                low += zeros * (-centres) ** what
-    return page.first_row, high, low
+            _sweep(max(what, _LEAST), values, begins, start, centre, high, low)
+        for row in range(rows):
+            _store(out, start + row, high[row], low[row])
+
+
+@kernel("i8 f8[:] i8[:] b1[:] i8 f8[:] !f8[::]")
+def _fold_sparse(
+    what: int, values: Any, starts: Any, wanted: Any, width: int, centres: Any, out: Any
+) -> None:
+    for row in range(len(out)):
+        high, low, zeros = np.nan if what >= _LEAST else 0.0, 0.0, width
+        centre = centres[row] if len(centres) else 0.0
+        for at in range(starts[row], starts[row + 1]):
+            if wanted[at]:
+                high, low = _step(what, high, low, values[at], centre, 1)
+                zeros -= 1
+        if zeros:
+            high, low = _step(what, high, low, 0.0, centre, zeros)
+        _store(out, row, high, low)
+
+
+def fold_rows(page: Page, what: int, slots: Integers, centres: Floats, width: int) -> Floats:
+    """Of a dense column page or a sparse row page: each row's value and, at width 2, its error."""
+    centres, out = centres[page.first_row :][: page.rows], np.empty((page.rows, width))
+    if page.sparse:
+        wanted = np.isin(page.arrays["indices"], slots)
+        _fold_sparse(what, page.values, page.starts, wanted, len(slots), centres, out)
+    else:
+        _fold_dense(what, page.values, page.bounds(slots)[0], centres, out)
+    return out
 
 
 class _Folder:
@@ -108,36 +126,28 @@ class _Folder:
     def _combined(self, part: NDArray[Any], op: Operation, root: int | None) -> NDArray[Any]:
         return part if self._apart else self._job.pool.group.allreduce(part, op, root)
 
-    def _pages(self, what: int, centres: Floats | None = None) -> Any:
-        for first, high, low in self._job.data.map(COLUMNS, fold_rows, what, self._slots, centres):
-            yield slice(self._own.start + first, self._own.start + first + len(high)), high, low
+    def _folded(self, what: int, centres: Floats, width: int) -> Floats:
+        folded, at, data = np.empty((self._rows, width)), self._own.start, self._job.data
+        folded[:at] = folded[self._own.stop :] = np.nan if what >= _LEAST else 0
+        kind = ROWS if data.shard.table.sparse else COLUMNS
+        for part in data.map(kind, fold_rows, what, self._slots, centres[self._own], width):
+            folded[at : at + len(part)] = part
+            at += len(part)
+        return folded
 
-    def total(self, what: int, root: int | None = 0, centres: Floats | None = None) -> Floats:
-        pages = self._pages(what, None if centres is None else centres[self._own])
+    def total(self, what: int, root: int | None = 0, centres: Floats = _NO_CENTRES) -> Floats:
         if self._apart or what == _COUNT:
-            totals = np.zeros(self._rows)
-            for rows, high, low in pages:
-                totals[rows] = _rounded(high, low)
-            return self._combined(totals, "sum", root)
-        pairs = np.zeros(self._rows, np.complex128)
-        for rows, high, low in pages:
-            pairs.real[rows], pairs.imag[rows] = high, low
-        pairs = self._combined(pairs, "compensated", root)
-        return _rounded(pairs.real, pairs.imag)
+            return self._combined(self._folded(what, centres, 1)[:, 0], "sum", root)
+        pairs = self._combined(self._folded(what, centres, 2).view(np.complex128)[:, 0], "compensated", root)
+        total: Floats = pairs.real + pairs.imag
+        np.copyto(total, pairs.real, where=np.isnan(total))
+        return total
 
     def extreme(self, what: int) -> Floats:
-        least = np.full(self._rows, np.nan)
-        for rows, high, _ in self._pages(what):
-            least[rows] = high
+        least = self._folded(what, _NO_CENTRES, 1)[:, 0]
         least[np.isnan(least)] = np.nan  # with its sign cleared, its key is above every number's
         least = flipped(self._combined(flipped(least.view(np.int64)), "min", 0)).view(np.float64)
         return np.asarray(least + 0.0 if what == _LEAST else 0.0 - least)
-
-
-def _rounded(high: Floats, low: Floats) -> Floats:
-    total = high + low
-    np.copyto(total, high, where=np.isnan(total))  # an infinite sum has no rounding error
-    return total
 
 
 def _screen(request: PerRow, job: Job) -> Integers:
