@@ -131,7 +131,10 @@ def main():
     parser.add_argument("--only", nargs="+", choices=list(operations(0)), metavar="OPERATION")
     parser.add_argument("--budget", type=float, default=1, help="seconds of our repeats")
     parser.add_argument(
-        "--peer-budget", type=float, default=10, help="seconds of SystemDS's; 0 leaves it out"
+        "--peer-budget",
+        type=float,
+        default=10,
+        help="seconds of SystemDS's, whose small repeats need 40 to settle; 0: none",
     )
     parser.add_argument("--policy", default="open")
     parser.add_argument("--tls", action="store_true")

@@ -36,7 +36,7 @@ for (turn in 0:{most}) {{
     took = time() - before
     while (FALSE) {{}}
     print("took " + took + " " + sum(answer))
-    spent = spent + took * (turn > 0)
+    if (turn > 0) {{ spent = spent + took }}
   }}
 }}
 print("finished")
@@ -77,7 +77,7 @@ def timings(
         expression=EXPRESSIONS[operation],
     )
     (folder / "script.dml").write_text(script)
-    quiet = {"cwd": folder, "stderr": subprocess.DEVNULL}
+    quiet = {"cwd": folder, "stderr": subprocess.STDOUT}
     with ExitStack() as stack:
         launch, first, seconds = time.perf_counter(), 0.0, []
         for port in ports:
@@ -91,10 +91,12 @@ def timings(
         coordinator = stack.enter_context(started(command, {}, stdout=subprocess.PIPE, **quiet))
         stack.callback(coordinator.wait)
         stack.callback(coordinator.terminate)
+        said = []
         for line in coordinator.stdout:
+            said.append(line)
             if line.startswith("took "):
                 first = first or time.perf_counter() - launch
                 seconds.append(float(line.split()[1]) / 1e9)
             elif line.startswith("finished"):
                 return first, seconds[1:]
-    raise RuntimeError(f"SystemDS failed at {operation}")
+    raise RuntimeError(f"SystemDS failed at {operation}:\n{''.join(said[:20])}")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.fixed import LIMB_BITS, Fixed
+from unpooled.lazy import lazy
 from unpooled.pool import MaskedPool, Pool
 from unpooled_worker.pages.kinds import starts_of
 from unpooled_worker.pages.page import Page
@@ -27,9 +28,7 @@ class Profile:
         own = bags.pages.summary.take(bags.slots, highest)
         missing, negative, positive, *infinite = own.counts
         self.own_zeros = bags.rows - missing - negative - positive
-        # The two least values, and the two least of their negatives.
-        zeros = np.where(self.own_zeros > np.array([[0], [1]]), 0.0, np.inf)
-        self.own_ends = [np.sort(np.concatenate([ends, zeros]), axis=0)[:2] for ends in np.split(own.ends, 2)]
+        self._ends = own.ends
         self._own_any = bags.rows > missing
 
         numeric = ~bags.text  # a label's code means nothing beyond its party
@@ -46,6 +45,12 @@ class Profile:
         counts, sums = pool.sum_exact(counts, powers, spans)
         self.count, self.missing, self.holders, self._negative, self._zeros = counts[:5]
         self.moments = Moments(self.count, counts[5:], sums)
+
+    @lazy
+    def own_ends(self) -> list[Floats]:
+        """This party's two least values, and the two least of their negatives."""
+        zeros = np.where(self.own_zeros > np.array([[0], [1]]), 0.0, np.inf)
+        return [np.sort(np.concatenate([ends, zeros]), axis=0)[:2] for ends in np.split(self._ends, 2)]
 
     def at_ranks(self, columns: Integers, ranks: Integers) -> Found:
         """Zeros are known from the counts, so a sparse column's quantiles seldom need a search."""

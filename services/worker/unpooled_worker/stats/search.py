@@ -47,6 +47,7 @@ def search(pool: Pool, count: Counter, columns: Integers, ranks: Integers, most:
         left = left + before[starts]
         cells = before.searchsorted(left, "right") - 1
         left -= before[cells]
+        most = int(counts[cells].max())  # the next round's counts are parts of these, and may be narrower
         firsts += (cells - starts) << shift
     back = np.argsort(order)
     return Found(
