@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import TRACKER, machine, serving, started
-from pooled_statistics import repeats
 
 import unpooled
+from harness import TRACKER, machine, serving, started
+from pooled_statistics import repeats
 from unpooled.grid import Grid
 
 MASKED = "from unpooled.cli.app import main; main()"
