@@ -90,10 +90,12 @@ class Grid:
         sizes[: self.keys] = [
             min(size, max(_WIDEST_TEXT, width // 2 // self.keys)) for size in sizes[: self.keys]
         ]
-        panels, keys = [list(range(self.keys))], sum(sizes[: self.keys]) + 2 * self.keys
+        # Narrow gaps are better than a second panel.
+        gap = 1 if sum(sizes) + len(sizes) - 1 <= width < sum(sizes) + 2 * (len(sizes) - 1) else 2
+        panels, keys = [list(range(self.keys))], sum(sizes[: self.keys]) + gap * self.keys
         for at in range(self.keys, len(sizes)):
             sizes[at] = min(sizes[at], max(width - keys, 12))
-            if len(panels[-1]) > self.keys and sum(sizes[a] + 2 for a in panels[-1]) + sizes[at] > width:
+            if len(panels[-1]) > self.keys and sum(sizes[a] + gap for a in panels[-1]) + sizes[at] > width:
                 panels.append(list(range(self.keys)))
             panels[-1].append(at)
 
@@ -105,7 +107,7 @@ class Grid:
 
         cells.insert(1, ["-" * size for size in sizes])
         blocks = [
-            "\n".join("  ".join(fitted(row[at], at) for at in panel).rstrip() for row in cells)
+            "\n".join((" " * gap).join(fitted(row[at], at) for at in panel).rstrip() for row in cells)
             for panel in panels
         ]
         below = "\n".join(fill(note, width, subsequent_indent="    ") for note in notes)

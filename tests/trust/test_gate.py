@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -198,7 +199,12 @@ def test_the_audit_command(tmp_path):
     assert run().returncode == 1
 
 
-async def test_a_worker_needs_a_log_of_its_own(tmp_path):
-    with pytest.raises(unpooled.StorageError, match="another worker is writing"):
-        async with cluster(parts(), audit_path=tmp_path / "shared.jsonl"):
-            pass
+async def test_workers_that_share_a_log_keep_one_chain_and_a_moved_log_is_followed(tmp_path):
+    path = tmp_path / "shared.jsonl"
+    async with cluster(parts(), audit_path=path) as running:
+        await asyncio.gather(*(running.data.sum() for _ in range(20)))
+        entries = list(audit.read(path))
+        assert len(entries) == 3 * (1 + 2 * 20) and not any("follows" in entry for entry in entries)
+        path.rename(tmp_path / "earlier.jsonl")
+        await running.data.sum()
+    assert next(audit.read(path))["follows"] in {entry["hash"] for entry in entries}

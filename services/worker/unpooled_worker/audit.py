@@ -3,18 +3,21 @@
 import hashlib
 import json
 import os
+import sys
 import threading
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 
 from unpooled.errors import StorageError
 
 FORMAT = 1
+_LOCK_SECONDS = 30
 _START = "0" * 64
 _HASH_KEY = b', "hash": "'
 _TAIL_BYTES = len(_HASH_KEY) + 64 + len(b'"}\n')
@@ -45,20 +48,14 @@ class AuditLog:
         self.path = path.expanduser().absolute()
         self._turn = threading.Lock()
         self._last: str | None = None
-        self._others = filelock.FileLock(f"{self.path}.lock", mode=0o600, thread_local=False)
+        self._size = 0
 
-    def claim(self) -> None:
-        """Become the log's only writer, or say now why it cannot be written."""
+    def start(self, **facts: Any) -> None:
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self._others.acquire(timeout=0)
-        except filelock.Timeout:
-            raise StorageError(f"FEDERATED_AUDIT_PATH: another worker is writing {self.path}") from None
-        except OSError as error:
-            raise StorageError(f"FEDERATED_AUDIT_PATH: cannot write {self.path}: {error.strerror}") from None
-
-    def close(self) -> None:
-        self._others.release()
+            self.write("started", **facts)
+        except (OSError, StorageError) as error:
+            raise StorageError(f"FEDERATED_AUDIT_PATH: {self.path}: {error}") from None
 
     def write(self, event: str, *, sync: bool = True, **facts: Any) -> None:
         """With `sync`, it and all before it are on the disk when this returns."""
@@ -66,12 +63,13 @@ class AuditLog:
         entry = {"format": FORMAT, "time": now, "event": event, **facts}
         try:
             with self._turn, open(self.path, "a+b", buffering=0, opener=_private) as file:
-                size = file.tell()
+                _lock(file.fileno())
+                size = file.seek(0, os.SEEK_END)
                 file.seek(max(size - _TAIL_BYTES, 0))
                 previous = _hash_in(file.read()) if size else _START
                 if previous is None:
                     raise StorageError("the audit log ends in a damaged line; keep it, and move it aside")
-                if self._last not in (None, previous):  # the file was moved, replaced or cut short
+                if self._last not in (None, previous) and size <= self._size:  # moved, or cut short
                     entry["follows"] = self._last
                 body = json.dumps(entry)[:-1].encode()
                 digest = _hash(previous, body)
@@ -84,9 +82,22 @@ class AuditLog:
                 except OSError:
                     file.truncate(size)
                     raise
-                self._last = digest
+                self._last, self._size = digest, file.tell()
         except OSError as error:
             raise StorageError(f"the audit log cannot be written: {error.strerror}") from None
+
+
+def _lock(descriptor: int) -> None:
+    """Against another worker with the same log, until the file is closed."""
+    if sys.platform != "win32":
+        import fcntl
+
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.001)
+        raise StorageError("the audit log cannot be written: another process keeps it locked")
 
 
 def _private(path: str, flags: int) -> int:

@@ -75,7 +75,6 @@ class Worker:
             "unpooled_connected", "1 while enlisted at the tracker.", registry=self.registry
         )
         self._lanes = Lanes(self.registry)
-        self._audit: audit.AuditLog | None = None
         self._gate: Gate | None = None
         self._seat: Seat | None = None
         self._enlistment: Link | None = None
@@ -91,12 +90,11 @@ class Worker:
             source.start().add_done_callback(partial(_log_loaded, name))
 
     def _open_gate(self, party: str) -> Gate:
-        self._audit = audit.AuditLog(self._settings.audit_path or audit.default_path(party))
-        self._audit.claim()
-        self._audit.write("started", party=party, policy=self._policy.model_dump(mode="json"))
+        trail = audit.AuditLog(self._settings.audit_path or audit.default_path(party))
+        trail.start(party=party, policy=self._policy.model_dump(mode="json"))
         if self._settings.rank is None and not self._credentials:
-            self._seat = Seat(self._audit.path, self._settings.server_address)
-        self._gate = Gate(party, self._policy, self._audit, self.sources, lambda: self._credentials)
+            self._seat = Seat(trail.path, self._settings.server_address)
+        self._gate = Gate(party, self._policy, trail, self.sources, lambda: self._credentials)
         return self._gate
 
     async def run(self) -> None:
@@ -189,9 +187,10 @@ class Worker:
                     await asyncio.wait([running])
 
     def close(self) -> None:
-        for part in (*self.sources.values(), self._lanes, self._engine, self._audit):
-            if part:
-                part.close()
+        for source in self.sources.values():
+            source.close()
+        self._lanes.close()
+        self._engine.close()
 
 
 def _log_loaded(dataset: str, loading: Future[Shard]) -> None:
