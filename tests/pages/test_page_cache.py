@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import filelock
 import numpy as np
 import pytest
 import scipy.io
@@ -278,3 +279,15 @@ async def test_a_summary_in_use_does_not_follow_its_file():
         with manifest.open("r+b") as file:
             file.write(b"\1" * manifest.stat().st_size)
         assert await running.data.sum() == before
+
+
+def test_a_load_that_stands_still_ends_the_request(tmp_path, monkeypatch):
+    path = saved(tmp_path, table())
+    with cached(path) as source:
+        home = source.current(unwatched).pages.folder.parent
+    with cached(path) as source:
+        with filelock.FileLock(home / "lock"), monkeypatch.context() as patch:
+            patch.setattr("unpooled_worker.pages.cache.BUSY_SECONDS", 0.1)
+            with pytest.raises(unpooled.StorageError, match=r"table\.csv has not advanced"):
+                source.current(unwatched)
+        np.testing.assert_array_equal(matrix(source.current(unwatched)), table())

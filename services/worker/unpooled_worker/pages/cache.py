@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,6 +19,7 @@ import filelock
 
 from unpooled.errors import DataError, StorageError
 from unpooled.runtime import VERSION
+from unpooled.settings import BUSY_SECONDS
 from unpooled_worker.engine import Engine, outcome
 from unpooled_worker.sources import Source
 
@@ -51,7 +52,7 @@ class CachedSource:
         self._latest: tuple[str, Future[Shard]] | None = None
         self._in_use: weakref.WeakValueDictionary[Path, Shard] = weakref.WeakValueDictionary()
         self._share: float | None = None
-        self._touched = 0.0
+        self._touched = self._advanced = 0.0
         self._closed = False
 
     def abandon(self) -> None:
@@ -78,9 +79,20 @@ class CachedSource:
             with suppress(OSError):
                 os.utime(self._home / _ORIGIN)
         try:
-            return outcome(loading, lambda: watch(f"reading {self.source.path.name}", self._share))
+            return outcome(loading, self._following(watch, f"reading {self.source.path.name}"))
         except DataError as error:  # a copy, since the original is raised for every request
             raise DataError(str(error), error.private) from error.with_traceback(None)
+
+    def _following(self, watch: Watch, text: str) -> Callable[[], None]:
+        """Progress keeps a request alive, so a load that waits on a lock or a dead drive must end it here."""
+        start = time.monotonic()
+
+        def check() -> None:
+            if time.monotonic() - max(start, self._advanced) > BUSY_SECONDS:
+                raise StorageError(f"{text} has not advanced for {BUSY_SECONDS:g} s")
+            watch(text, self._share)
+
+        return check
 
     def _state(self) -> tuple[str, float]:
         """A name for the files as they are, and how long a further write could leave their times alone."""
@@ -143,13 +155,16 @@ class CachedSource:
                 if not self._build(folder):
                     raise self._changing()
 
-        outcome(self._loader.submit(again), lambda: watch("rebuilding damaged pages", self._share))
+        outcome(self._loader.submit(again), self._following(watch, "rebuilding damaged pages"))
 
     def _changing(self) -> StorageError:
         return StorageError(f"{self.source.path.name} changed while it was being read; ask again")
 
     def _check(self, share: float | None = None) -> None:
-        self._share = share
+        self._share, self._advanced = share, time.monotonic()
+        self._check_open()
+
+    def _check_open(self) -> None:
         if self._closed:
             raise StorageError("the worker is stopping, or the source was described anew; ask again")
 
@@ -160,7 +175,7 @@ class CachedSource:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         lock = _lock_of(self._home)
         while not lock.is_locked:
-            self._check()
+            self._check_open()
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=0.2)
         try:
