@@ -1,5 +1,6 @@
 """Parquet, Arrow and npy: files that state their columns' types."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from .naming import Statements
 _BATCH_VALUES = 2**18
 _LEAST_BATCH_ROWS = 128
 _NEITHER = f"neither numbers nor text; {state('it under leave_out')}"
+# numpy parses a header with `ast`, which early releases of Python 3.11 and 3.12 cannot run in two threads.
+_PARSING = threading.Lock()
 
 _Batches = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file read so far
 
@@ -62,7 +65,8 @@ def read_arrow(job: Job, table: DenseTable) -> None:
 def read_npy(job: Job, table: DenseTable) -> None:
     with job.reading():
         try:
-            array = np.load(job.path, mmap_mode="r", allow_pickle=False)
+            with _PARSING:
+                array = np.load(job.path, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
             cause = "the array is damaged, or holds Python objects; save it with a numeric dtype"
             raise job.error(cause, private=str(error)) from None
