@@ -20,12 +20,12 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
 from unpooled.errors import AccessError
+from unpooled.fingerprints import FINGERPRINT_WORDS, Words, adds_up, fingerprint
 
 Streams = dict[bytes, CipherContext]  # by key, since setting one up outweighs a small round
-_SEALED_KEY_BYTES = 48
-_CHECK_BYTES = 16
+_SEALED_KEY_WORDS = 6
 _ZEROS = memoryview(bytes(1 << 17))
-_TAMPERED = "the parties' keys do not match: a key or a message was swapped or replayed on the way"
+_TAMPERED = "the parties' messages do not match: a key or a sum was altered, swapped or replayed on the way"
 
 
 def _derive(secret: bytes, transcript: bytes, keys: int) -> list[bytes]:
@@ -33,9 +33,11 @@ def _derive(secret: bytes, transcript: bytes, keys: int) -> list[bytes]:
     return [material[at : at + 32] for at in range(0, len(material), 32)]
 
 
-def _apply(
-    key: bytes, round_number: int, words: NDArray[Any], subtract: bool, kept: Streams | None = None
-) -> None:
+def _words_in(part: NDArray[Any]) -> int:
+    return (part.nbytes + 7) // 8
+
+
+def _apply(key: bytes, round_number: int, words: Words, subtract: bool, kept: Streams | None = None) -> None:
     kept = {} if kept is None else kept
     if key not in kept:
         kept[key] = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
@@ -71,39 +73,45 @@ class Masks:
         """Whether the first round is over, so that `seal` and `tag` work."""
         return bool(self._shared)
 
-    def _trailer_bytes(self) -> int:
-        return _CHECK_BYTES + (0 if self.shared else _SEALED_KEY_BYTES * len(self._pairs))
+    @property
+    def check_key(self) -> bytes:
+        """For fingerprints, once the first round is over."""
+        return self._shared[3]
 
-    def hide(self, integers: NDArray[Any]) -> NDArray[Any]:
-        """What to send in place of these integers. Sums wrap at their width, with or without masks."""
-        trailer = bytes(self._trailer_bytes())
-        if self._rank == 0 and not self.shared:
-            sealed = [AESGCM(key).encrypt(bytes(12), self._secret, None) for _, key in self._pairs.values()]
-            trailer = bytes(_CHECK_BYTES) + b"".join(sealed)
-        word = np.dtype(f"u{integers.itemsize}")
-        words = np.concatenate([integers.reshape(-1).view(word), np.frombuffer(trailer, word)])
+    def hide(self, part: NDArray[Any], check_key: bytes) -> Words:
+        """What to send in place of a flat array of int64 or unsigned integers, whose sum fits that type."""
+        size = _words_in(part)
+        checked = size + FINGERPRINT_WORDS
+        words = np.zeros(checked + (0 if self.shared else _SEALED_KEY_WORDS * len(self._pairs)), np.uint64)
+        words.view(part.dtype)[: len(part)] = part
+        words[size:checked] = fingerprint(check_key, part, self._rank, len(self._pairs) + 1)
+        if self._rank == 0:
+            if not self.shared:
+                sealed = (
+                    AESGCM(key).encrypt(bytes(12), self._secret, None) for _, key in self._pairs.values()
+                )
+                words[checked:] = np.frombuffer(b"".join(sealed), np.uint64)
+            key = (self._shared or _derive(self._secret, self._transcript, 1))[0]
+            _apply(key, self._round, words[:checked], subtract=False, kept=self._streams)
         for other, (key, _) in self._pairs.items():
             _apply(key, self._round, words, other < self._rank, self._streams)
-        if self._rank == 0:
-            key = (self._shared or _derive(self._secret, self._transcript, 3))[0]
-            checked = words[: integers.size + _CHECK_BYTES // word.itemsize]
-            _apply(key, self._round, checked, subtract=False, kept=self._streams)
         return words
 
-    def reveal(self, total: NDArray[Any]) -> NDArray[Any]:
-        """The plain sum, flat and unsigned, from the sum of what every rank sent."""
-        size = len(total) - self._trailer_bytes() // total.itemsize
-        checked = total[: size + _CHECK_BYTES // total.itemsize]
+    def reveal(self, words: Words, part: NDArray[Any], check_key: bytes) -> NDArray[Any]:
+        """The sum of `part` and its like, from the sum of what every rank sent."""
+        size = _words_in(part)
+        checked = size + FINGERPRINT_WORDS
         if not self.shared:
             if self._rank:
-                sealed = total[len(checked) :].tobytes()[_SEALED_KEY_BYTES * (self._rank - 1) :]
-                self._secret = _open(self._pairs[0][1], bytes(12), sealed[:_SEALED_KEY_BYTES])
-            self._shared = _derive(self._secret, self._transcript, 3)
-        _apply(self._shared[0], self._round, checked, subtract=True, kept=self._streams)
+                sealed = words[checked:].reshape(-1, _SEALED_KEY_WORDS)[self._rank - 1]
+                self._secret = _open(self._pairs[0][1], bytes(12), sealed.tobytes())
+            self._shared = _derive(self._secret, self._transcript, 4)
+        _apply(self._shared[0], self._round, words[:checked], subtract=True, kept=self._streams)
         self._round += 1
-        if checked[size:].any():
+        total = words.view(part.dtype)[: len(part)]
+        if not adds_up(check_key, total, words[size:checked], len(self._pairs) + 1):
             raise AccessError(_TAMPERED)
-        return checked[:size]
+        return total
 
     def seal(self, data: bytes) -> bytes:
         """For the other ranks' eyes only. Every rank seals once before any unseals."""

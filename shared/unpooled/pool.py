@@ -11,27 +11,31 @@ from pydantic import ValidationError
 
 from unpooled.collectives import Array, BlockingGroup
 from unpooled.errors import AccessError, MismatchError
-from unpooled.fixed import Fixed, limb_range
+from unpooled.fixed import LIMB_BITS, Fixed, limb_range
 from unpooled.identity import Credentials
 from unpooled.lazy import lazy
 from unpooled.masks import Masks
 from unpooled.wire.messages import Model, Signed
 
 _LIMB_SPAN = 160  # a double's fourth power lies within this many limbs of 1
-_FLOATS_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 20
 
 
 class Pool:
     """A pool of one, for data that a single party holds whole."""
 
     def sum(self, integers: Array) -> Array:
-        """The sum over the parties, in the same shape and width."""
+        """The sum over the parties of int64 or unsigned integers. It must fit their type."""
         return integers
+
+    def sum_wrapping(self, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """The sum modulo 2 ** 64, with no hint of how often it wrapped."""
+        return words
 
     def any(self, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Whether any party raises each flag, but not how many do."""
         noise = np.frombuffer(os.urandom(8 * flags.size), np.uint64).reshape(flags.shape)
-        return np.asarray(self.sum(noise * flags) != 0)
+        return np.asarray(self.sum_wrapping(noise * flags) != 0)
 
     def span(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """For each range of limbs, the one that covers every party's."""
@@ -48,16 +52,18 @@ class Pool:
         return integers, list(numbers)
 
     def sum_array(self, values: Array) -> Array:
-        """Like `sum`, for floats too: those are added exactly and rounded once."""
-        if values.dtype.kind in "iu":
-            return self.sum(values)
+        """Integers wrap at their width. Floats are added exactly and rounded once."""
         flat = values.reshape(-1).view(values.real.dtype)
         total = np.empty_like(flat)
-        for start in range(0, max(len(flat), 1), _FLOATS_AT_ONCE):
+        for start in range(0, max(len(flat), 1), _VALUES_AT_ONCE):
+            piece = slice(start, start + _VALUES_AT_ONCE)
             with np.errstate(over="ignore"):
-                total[start:][:_FLOATS_AT_ONCE] = self._sum_floats(
-                    flat[start:][:_FLOATS_AT_ONCE].astype(float)
-                )
+                if flat.dtype.kind == "f":
+                    total[piece] = self._sum_floats(flat[piece].astype(float))
+                elif flat.itemsize < 8:
+                    total[piece] = self.sum(flat[piece].astype(np.int64))
+                else:
+                    total[piece] = self.sum_wrapping(flat[piece].view(np.uint64))
         return total.view(values.dtype).reshape(values.shape)
 
     def _sum_floats(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -116,14 +122,33 @@ class MaskedPool(Pool):
         ]
         self.transcript = hashlib.sha256(b"\n".join(received)).digest()
         self._own = own
+        self._check_key: bytes | None = None
+
+    @property
+    def check_key(self) -> bytes:
+        """It checks every sum. Agreeing on one takes a round, which the key of an earlier pool saves."""
+        self._check_key = self._check_key or self._ready().check_key
+        return self._check_key
+
+    @check_key.setter
+    def check_key(self, key: bytes) -> None:
+        self._check_key = key
 
     @lazy
     def _masks(self) -> Masks:
         return Masks(self.group.rank, self._own, [offer.key for offer in self.offers], self.transcript)
 
     def sum(self, integers: Array) -> Array:
-        total = self._masks.reveal(self.group.allreduce(self._masks.hide(integers)))
-        return total.view(integers.dtype).reshape(integers.shape)
+        assert integers.dtype.kind == "u" or integers.dtype == np.int64
+        part, key = integers.ravel(), self.check_key if integers.size else bytes(32)
+        words = self.group.allreduce(self._masks.hide(part, key))
+        return self._masks.reveal(words, part, key).reshape(integers.shape)
+
+    def sum_wrapping(self, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        limbs = np.zeros((3, words.size), np.int64)  # the third takes the second's random carries away
+        limbs[:2] = words.ravel().view("<u4").reshape(-1, 2).T
+        low, high = self.sum(Fixed(limbs, 0).blurred().limbs[:2]).view(np.uint64)
+        return np.asarray(low + (high << LIMB_BITS)).reshape(words.shape)
 
     def sum_exact(
         self, integers: Array, numbers: Sequence[Fixed], spans: Sequence[tuple[int, int]]

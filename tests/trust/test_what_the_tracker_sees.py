@@ -61,7 +61,7 @@ async def tapped_describe(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(MaskedPool, "sum", lambda pool, part: noted(plain, add(pool, noted(plain, part))))
-        patch.setattr(Masks, "hide", lambda masks, part: noted(sent, hide(masks, part)))
+        patch.setattr(Masks, "hide", lambda *given: noted(sent, hide(*given)))
         async with (
             cluster(parts(), policy="strict", via=tap) as _,
             unpooled.connect(server_address=tap.address) as federation,
@@ -121,7 +121,7 @@ def test_the_tracker_and_all_but_two_parties_learn_only_those_twos_sum():
         for r, key in enumerate(keys)
     ]
     values = [np.full(50, rank + 1, np.uint64) for rank in range(3)]
-    sent = [mask.hide(part) for mask, part in zip(masks, values, strict=True)]
+    sent = [mask.hide(part, bytes(32)) for mask, part in zip(masks, values, strict=True)]
     assert not (sum(sent)[:50] == 6).any()
     for rank in (1, 2):  # rank 0 takes off every mask that it knows
         _apply(masks[0]._pairs[rank][0], 0, sent[rank], subtract=False)

@@ -1,7 +1,7 @@
 """What the parties settle about a dataset before they compute on it. It holds until a shard changes."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -25,6 +25,7 @@ def basis(shard: Shard) -> object:
 class Agreement:
     id: str
     basis: object  # it holds while this stays the same
+    check_key: bytes = field(repr=False)
     parties: list[str]
     rules: Rules  # the strictest of all the parties'
     split: Split
@@ -76,6 +77,7 @@ class Agreement:
         return cls(
             id=pool.transcript[:12].hex(),
             basis=basis(shard),
+            check_key=pool.check_key,
             parties=parties,
             rules=rules,
             split=own.split,

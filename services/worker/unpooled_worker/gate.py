@@ -151,6 +151,7 @@ class Gate:
 
         datasets = {name: Data(known[name], shard, watch) for name, shard in shards.items()}
         job = Job(pool, datasets, lambda event, **facts: self._audit.write(event, **entry, **facts))
+        pool.check_key = job.data.agreed.check_key
         steps = analysis(request.kind)
         with _blaming(self.party), job.cleanup:
             return steps.compute(request, job, steps.screen(request, job))

@@ -36,7 +36,7 @@ class Checkpoints:
         self._pool, home = job.pool, job.data.shard.pages.folder
         party = job.data.agreed.parties[job.pool.group.rank]
         own = _digest(FORMAT, VERSION, party, [data.shard.version for data in job.datasets.values()])
-        versions = job.pool.sum(np.frombuffer(own, np.uint64)).tobytes()
+        versions = job.pool.sum_wrapping(np.frombuffer(own, np.uint64)).tobytes()
         key = _digest(party, versions, request.model_dump_json(), job.rules.model_dump_json())
         self._folder = home / f"{PREFIX}-{key.hex()[:24]}"
         with suppress(FileNotFoundError):  # another run is tidying too

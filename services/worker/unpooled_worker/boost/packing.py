@@ -1,4 +1,4 @@
-"""Histograms as few 64-bit words, which add up to the words of the pooled histograms.
+"""Histograms as few words of 63 bits and a sign, which add up to the words of the pooled histograms.
 
 A node's sums are bounded by its parent's pooled ones, which every party knows. So each sum gets just the
 bits that it can need, and a cell that is empty in the parent gets none.
@@ -51,7 +51,7 @@ def _pack(
     last = filled = word = 0
     for at in range(len(sums)):
         width: Any = np.int64(sizes[at] & 63)
-        fits = filled + width - 65 >> 63  # all ones or none: a branch here would often be mispredicted
+        fits = filled + width - 64 >> 63  # all ones or none: a branch here would often be mispredicted
         last, filled = last + 1 + fits, filled & fits
         field = (sums[at] & -width >> 63) + ((sizes[at] >> 7 & lift) << width >> 1)
         word = (word & fits) + (field << (filled & 63))
@@ -65,7 +65,7 @@ def _unpack(words: Any, widths: Any, histograms: Any) -> None:
     last = filled = 0
     for at in range(len(sums)):
         width: Any = np.int64(sizes[at] & 63)
-        fits = filled + width - 65 >> 63
+        fits = filled + width - 64 >> 63
         last, filled = last + 1 + fits, filled & fits
         field = words[np.uint64(last)] >> (filled & 63) & (1 << width) - 1
         sums[at], filled = field - (np.int64(sizes[at] >> 7) << width >> 1), filled + width

@@ -132,7 +132,7 @@ def _pool_levels(bags: Bags, pool: MaskedPool, own: Integers, cells: Integers) -
         table = np.zeros((5, starts[-1]), np.uint64)
         for row, term in zip(table, terms, strict=True):
             np.add.at(row, places, term[waiting])
-        table = pool.sum(table)
+        table = pool.sum_wrapping(table)
         is_mixed = table[0] * table[3] != table[1] * table[2]
         mixed, single = np.flatnonzero(is_mixed), np.flatnonzero(~is_mixed & (table[4] > 0))
         settled = ~is_mixed[places]

@@ -1,0 +1,35 @@
+"""Shows whether a sum is the sum of its parts, to those who share a key. No I/O here.
+
+Poly1305 is a polynomial in its message, so the parts' tags add up to the tag of their sum, once the tag
+of zeros is counted just once. A tag is cut to 128 bits and added as two words, which loses a few carries.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+from cryptography.hazmat.primitives.poly1305 import Poly1305
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+FINGERPRINT_WORDS = 2
+_BLUR_BITS = 24  # the lost carries would say a little about each part
+
+
+def _tag(key: bytes, integers: NDArray[Any]) -> Words:
+    """Of the array as one long number, which negative words would borrow from."""
+    if integers.dtype.kind == "i":
+        integers = integers ^ np.int64(-(1 << 63))
+    return np.frombuffer(Poly1305.generate_tag(key, integers.view(np.uint8).data), np.uint64)
+
+
+def fingerprint(key: bytes, part: NDArray[Any], rank: int, world_size: int) -> Words:
+    """Of a flat array of int64 or unsigned integers, whose sum over the ranks fits that type."""
+    words = _tag(key, part) + (np.frombuffer(os.urandom(8), np.uint32) >> 32 - _BLUR_BITS)
+    return words if rank else words - _tag(key, np.zeros_like(part)) * np.uint64(world_size - 1)
+
+
+def adds_up(key: bytes, total: NDArray[Any], fingerprints: Words, world_size: int) -> bool:
+    """Whether this is the sum of the parts whose fingerprints were added."""
+    gaps = (fingerprints - _tag(key, total)).view(np.int64).tolist()
+    return all(abs(gap) <= world_size << _BLUR_BITS + 1 for gap in gaps)
