@@ -125,8 +125,8 @@ class Masks:
         return rank.to_bytes(4) + self._seals.to_bytes(8)
 
     def tag(self, data: bytes) -> bytes:
-        """A 64-byte keyed hash that all ranks agree on."""
-        return hashlib.blake2b(data, key=self._shared[2]).digest()
+        """A 16-byte keyed hash that all ranks agree on."""
+        return hashlib.blake2b(data, key=self._shared[2], digest_size=16).digest()
 
 
 def _open(key: bytes, nonce: bytes, sealed: bytes) -> bytes:

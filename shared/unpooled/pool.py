@@ -171,8 +171,8 @@ class MaskedPool(Pool):
         return super().sum_array(values)
 
     def tags(self, items: Iterable[bytes]) -> NDArray[np.uint64]:
-        """For each item, eight 64-bit hashes that the parties agree on and nobody else can compute."""
-        return np.frombuffer(b"".join(map(self._ready().tag, items)), "<u8").reshape(-1, 8)
+        """For each item, two 64-bit hashes that the parties agree on and nobody else can compute."""
+        return np.frombuffer(b"".join(map(self._ready().tag, items)), "<u8").reshape(-1, 2)
 
     def share(self, data: bytes) -> list[bytes]:
         """Every party's bytes, which the tracker cannot read."""

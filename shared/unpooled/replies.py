@@ -1,5 +1,6 @@
 """A worker's part of an answer: a typed head, and doubles that need no parsing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -48,6 +49,19 @@ class Figures(Model):
     # With `by`: its titles, and each group's labels and own head. Their matrices follow one another.
     by: list[str] = Field(default_factory=list)
     groups: "list[tuple[tuple[Label, ...], Figures]]" = Field(default_factory=list)
+
+    @classmethod
+    def side_by_side(cls, heads: "Sequence[Figures]") -> "Figures":
+        return cls.model_construct(
+            rows=heads[0].rows,
+            columns=[name for head in heads for name in head.columns],
+            places=[place for head in heads for place in head.places],
+            withheld={name: reasons for head in heads for name, reasons in head.withheld.items()},
+            nominal={name: found for head in heads for name, found in head.nominal.items()},
+            ordinal=[name for head in heads for name in head.ordinal],
+            by=[],
+            groups=[],
+        )
 
 
 class Bars(Model):

@@ -17,17 +17,9 @@ _MOST_LEVELS_SHOWN = 12
 
 def joined(answer: Answered[Figures], statistics: int) -> tuple[Figures, NDArray[np.float64]]:
     """The parties' columns side by side, in the order that was asked for."""
-    heads = [reply.head for reply in answer.replies]
-    order = np.argsort([place for head in heads for place in head.places])
-    names = [name for head in heads for name in head.columns]
-    whole = Figures.model_construct(
-        rows=heads[0].rows,
-        columns=[names[at] for at in order.tolist()],
-        places=[],
-        withheld={name: reasons for head in heads for name, reasons in head.withheld.items()},
-        nominal={name: found for head in heads for name, found in head.nominal.items()},
-        ordinal=[name for head in heads for name in head.ordinal],
-    )
+    whole = Figures.side_by_side([reply.head for reply in answer.replies])
+    order = np.argsort(whole.places)
+    whole = whole.model_copy(update={"columns": [whole.columns[at] for at in order.tolist()]})
     return whole, np.hstack([reply.values.reshape(statistics, -1) for reply in answer.replies])[:, order]
 
 

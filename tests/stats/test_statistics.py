@@ -98,6 +98,24 @@ async def test_the_rounds_do_not_grow_with_rows_or_columns(split):
     assert len(set(rounds)) == 1
 
 
+@pytest.mark.parametrize(("split", "policy"), [("rows", "open"), ("columns", "open"), ("rows", "strict")])
+async def test_a_wide_table_gives_the_same_sheet_by_sheet(split, policy, monkeypatch):
+    table, types = mixed(300, 24)
+    table[3:, 20] = 0
+    backwards = [f"c{number}" for number in range(24, 2, -1)]
+
+    async def answers(data):
+        asked = data.describe(nominal=["c2", "c21"]), data.univar(types), data.quantile([0.5, 1])
+        found = [(await ask).to_dict() for ask in (*asked, data.max(0), data.mean(0, columns=backwards))]
+        return repr([*found, await data.count(), await data.var(columns=backwards[4:])])
+
+    async with cluster(shards(table, split, 3), split=split, policy=policy) as running:
+        at_once = await answers(running.data)
+        monkeypatch.setattr("unpooled_worker.stats.tables.SHEET_COLUMNS", 5)
+        assert await answers(running.data) == at_once
+    assert ("fewer than 11" in at_once) == (policy == "strict")
+
+
 async def test_labels_are_matched_across_parties():
     chance = np.random.default_rng(0)
     labels = np.array([f"{'é' * (n % 5)}label {n}" for n in range(3000)])

@@ -1,5 +1,7 @@
 """One statistic for each column, or over all the columns that hold numbers."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from unpooled.errors import PolicyError
@@ -10,7 +12,7 @@ from unpooled_worker.pages.powers import POWERS, power_span
 
 from .moments import POWER_OF, Moments
 from .screened import Figure, Screened
-from .tables import Sheet
+from .tables import Sheet, side_by_side
 
 
 def _moment(request: Aggregate) -> str:
@@ -25,29 +27,29 @@ def figure_of(request: Aggregate, screened: Screened) -> Figure:
     return screened.moment(_moment(request))
 
 
-def _screen(request: Aggregate, job: Job) -> tuple[Sheet, Figure]:
+def _screen(request: Aggregate, job: Job) -> Iterator[tuple[Sheet, Figure]]:
+    columns = job.data.agreed.columns
     if request.whole:
-        job.data.agreed.columns.numeric(request.columns)
-    sheet = Sheet.of(request, job, POWER_OF.get(_moment(request), 0))
-    figure = figure_of(request, sheet.screened)
-    if request.whole:  # or the whole, less the other columns, would give a withheld one back
-        columns = job.data.agreed.columns
-        for at in np.flatnonzero(figure.withheld & ~columns.text[sheet.columns]):
-            raise PolicyError(
-                f"the {request.statistic} over all columns is withheld with that of "
-                f"{columns.names[sheet.columns[at]]!r}: {figure.reasons[at]}; name the columns to use"
-            )
-    return sheet, figure
+        columns.numeric(request.columns)
+    for sheet in Sheet.each(request, job, POWER_OF.get(_moment(request), 0)):
+        figure = figure_of(request, sheet.screened)
+        if request.whole:  # or the whole, less the other columns, would give a withheld one back
+            for at in np.flatnonzero(figure.withheld & ~columns.text[sheet.columns]):
+                raise PolicyError(
+                    f"the {request.statistic} over all columns is withheld with that of "
+                    f"{columns.names[sheet.columns[at]]!r}: {figure.reasons[at]}; name the columns to use"
+                )
+        yield sheet, figure
 
 
-def _compute(request: Aggregate, job: Job, cleared: tuple[Sheet, Figure]) -> Reply[Figures]:
-    sheet, figure = cleared
+def _compute(request: Aggregate, job: Job, cleared: Iterator[tuple[Sheet, Figure]]) -> Reply[Figures]:
     if not request.whole or request.statistic in ("min", "max"):  # the SDK takes the extreme of the columns'
-        return sheet.reply([(request.statistic, figure)])
-    agreed, columns = job.data.agreed, sheet.screened.profile.moments
-    whole = Moments(
-        columns.count * ~agreed.columns.text[sheet.columns], columns.infinite, columns.sums
-    ).whole(sheet.groups)
+        return side_by_side(sheet.reply([(request.statistic, figure)]) for sheet, figure in cleared)
+    agreed, parts = job.data.agreed, []
+    for sheet, _ in cleared:
+        own, numeric = sheet.screened.profile.moments, ~agreed.columns.text[sheet.columns]
+        parts.append(Moments(own.count * numeric, own.infinite, own.sums).whole(sheet.groups))
+    whole = sum(parts[1:], parts[0])
     if agreed.split == "columns":
         spans = [power_span(agreed.span, power) for power in POWERS[: len(whole.sums)]]
         counts, sums = job.pool.sum_exact(np.array([whole.count, *whole.infinite]), whole.sums, spans)

@@ -1,14 +1,11 @@
 """The pooled count of each distinct value or label, with no party learning who holds which.
 
-Levels go by keyed hash into the cells of a table, which is summed. A cell that got two different
-levels is split in the next round. Labels follow only for the cells that are chosen.
+Levels are counted under a keyed hash. Labels follow only for those that are chosen.
 """
 
-import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count as counting
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +16,8 @@ from unpooled_worker.pages.kinds import owners, starts_of
 
 from .bags import Bags
 from .sorted_scan import Integers, distinct
+from .tally import item_bits, tally
 
-# All are used even if no cell is left to split, so that the number of rounds does not depend on luck.
-_SPLITS = (16, 256, 4096)
 _MERGE_AT = 1 << 20
 
 
@@ -83,9 +79,7 @@ def count_levels(bags: Bags, pool: Pool, own_zeros: Integers, limits: Integers) 
         flags, sizes = pool.sum(np.array([too_many, np.bincount(own[0], minlength=len(bags))], np.int64))
         too_many = flags > 0
         own = np.ascontiguousarray(own[:, ~too_many[own[0]]])
-        # In coarse steps, since the tracker and the analyst see the size of a round.
-        cells = (sizes > 0) * ~too_many << np.frexp(np.maximum(sizes, 16) - 1)[1].astype(np.int64) + 2
-        own_levels, columns, counts = _pool_levels(bags, pool, own, cells)
+        own_levels, columns, counts = _pool_levels(bags, pool, own, int(sizes[~too_many].sum()))
     sizes = np.bincount(columns, minlength=len(bags))
     return Levels(too_many | (sizes > limits), starts_of(sizes), counts, bags, pool, own, own_levels)
 
@@ -112,43 +106,14 @@ def _own_levels(bags: Bags, zeros: Integers, limits: Integers) -> tuple[Integers
     return merge(), too_many
 
 
-def _pool_levels(bags: Bags, pool: MaskedPool, own: Integers, cells: Integers) -> tuple[Integers, ...]:
+def _pool_levels(bags: Bags, pool: MaskedPool, own: Integers, most: int) -> tuple[Integers, ...]:
     """Which pooled level each own one is, and each pooled level's column and count."""
-    if not cells.any():
+    if not most:
         return own[0], own[0], own[2]
+    bits = item_bits(bags.pooled_rows)
     tags = pool.tags(
         column.to_bytes(8) + text for column, text in zip(own[0].tolist(), _spellings(bags, own), strict=True)
     )
-    weight = np.frombuffer(os.urandom(8 * len(tags)), np.uint64)
-    one, two = tags[:, 0], tags[:, 1]
-    # With one level in a cell, sum 0 times sum 3 equals sum 1 times sum 2; with more, almost never.
-    terms = np.array([weight, weight * one, weight * two, weight * one * two, own[2].astype(np.uint64)])
-
-    own_levels, waiting, parents = np.zeros(len(tags), np.int64), np.arange(len(tags)), own[0]
-    parent_columns, columns, counts = np.arange(len(bags)), np.zeros(0, np.int64), np.zeros(0, np.int64)
-    for turn in counting():
-        starts = starts_of(cells)
-        places = starts[parents] + (tags[waiting, 2 + turn % 6] >> 1).astype(np.int64) % cells[parents]
-        table = np.zeros((5, starts[-1]), np.uint64)
-        for row, term in zip(table, terms, strict=True):
-            np.add.at(row, places, term[waiting])
-        table = pool.sum_wrapping(table)
-        is_mixed = table[0] * table[3] != table[1] * table[2]
-        mixed, single = np.flatnonzero(is_mixed), np.flatnonzero(~is_mixed & (table[4] > 0))
-        settled = ~is_mixed[places]
-        own_levels[waiting[settled]] = len(counts) + single.searchsorted(places[settled])
-        cell_columns = parent_columns[owners(starts)]
-        columns, counts = (
-            np.append(columns, cell_columns[single]),
-            np.append(counts, table[4, single].astype(np.int64)),
-        )
-        if turn >= len(_SPLITS) and not len(mixed):
-            break
-        waiting, parents, parent_columns = (
-            waiting[~settled],
-            mixed.searchsorted(places[~settled]),
-            cell_columns[mixed],
-        )
-        cells = np.full(len(mixed), _SPLITS[min(turn, len(_SPLITS) - 1)])
-    order = np.argsort(columns, kind="stable")
-    return np.argsort(order)[own_levels], columns[order], counts[order]
+    items = np.vstack([own[0].astype(np.uint64), tags.T >> 64 - bits])
+    items, counts, own_levels = tally(pool, items, own[2], most, bits)
+    return own_levels, items[0], counts

@@ -31,6 +31,10 @@ class Moments:
     infinite: Integers  # (2, columns): how many are +inf, and -inf
     sums: list[Fixed]  # of |x|, x, x², ..., over the finite values
 
+    def __add__(self, other: "Moments") -> "Moments":
+        sums = [own + more for own, more in zip(self.sums, other.sums, strict=True)]
+        return Moments(self.count + other.count, self.infinite + other.infinite, sums)
+
     def whole(self, groups: int = 1) -> "Moments":
         """Of all the columns as one, or of each of some equal runs of them."""
 

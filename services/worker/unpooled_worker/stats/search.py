@@ -16,7 +16,7 @@ from unpooled.pool import Pool
 from .sorted_scan import Floats, Integers, flipped
 
 Counter = Callable[[Integers, Integers, int, int], Iterable[NDArray[Any]]]
-_MOST_WIDE_TARGETS = 1 << 13  # past this, rounds of 16 counts a target cost less than half as many of 256
+_MANY_TARGETS = 1 << 13  # from here, rounds of 16 counts a target cost less than half as many of 256
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def search(pool: Pool, count: Counter, columns: Integers, ranks: Integers, most:
     order = np.lexsort((ranks, columns))
     columns, left = columns[order], ranks[order]
     firsts = np.full(len(order), -(1 << 63))
-    width = 8 if len(order) <= _MOST_WIDE_TARGETS else 4
+    width = 8 if len(order) < _MANY_TARGETS else 4
     for shift in range(64 - width, -1, -width):
         # Targets that still share their digits share their counts.
         new = np.append(True, (columns[1:] != columns[:-1]) | (firsts[1:] != firsts[:-1]))

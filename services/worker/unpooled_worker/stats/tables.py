@@ -1,6 +1,8 @@
 """The analyses that give some statistics for each column: quantile, describe and univar."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Self
 
 import numpy as np
@@ -17,6 +19,8 @@ from .moments import POWER_OF, standard_errors
 from .screened import TEXT, Figure, Flags, Screened, first
 from .sorted_scan import Integers
 
+SHEET_COLUMNS = 8192
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -29,21 +33,22 @@ class Sheet:
     grouping: Grouping | None = None  # with it, the columns and places repeat for each group
 
     @classmethod
-    def of(cls, request: Grouped, job: Job, highest: int, nominal: Flags | None = None) -> Self:
+    def each(cls, request: Grouped, job: Job, highest: int, nominal: Flags | None = None) -> Iterator[Self]:
+        """A wide table comes as several sheets, made one at a time, since a column takes some kilobytes."""
         agreed = job.data.agreed
         asked = agreed.columns.find(request.columns)
         if request.where or request.by:
             grouping = Grouping.of(job, request.where, request.by)
             screened, groups = screen_groups(grouping, asked, highest, nominal), len(grouping.keys)
-            return cls(
-                job, np.tile(asked, groups), np.tile(np.arange(len(asked)), groups), screened, grouping
+            yield cls(job, np.tile(asked, groups), np.tile(np.arange(len(asked)), groups), screened, grouping)
+            return
+        own = np.flatnonzero(agreed.columns.holders[job.pool.group.rank, asked] | (agreed.split != "columns"))
+        for start in range(0, max(len(own), 1), SHEET_COLUMNS):
+            places = own[start : start + SHEET_COLUMNS]
+            bags, by_level = Bags.of(job.data, asked[places]), None if nominal is None else nominal[places]
+            yield cls(
+                job, asked[places], places, Screened(bags, job.column_pool, job.rules, highest, by_level)
             )
-        own = agreed.columns.holders[job.pool.group.rank, asked] | (agreed.split != "columns")
-        bags = Bags.of(job.data, asked[own])
-        screened = Screened(
-            bags, job.column_pool, job.rules, highest, None if nominal is None else nominal[own]
-        )
-        return cls(job, asked[own], np.flatnonzero(own), screened)
 
     @property
     def groups(self) -> int:
@@ -94,6 +99,15 @@ class Sheet:
         )
 
 
+def side_by_side(replies: Iterable[Reply[Figures]]) -> Reply[Figures]:
+    """One reply from those of a request's sheets."""
+    first_reply, *others = replies = list(replies)
+    if not others:
+        return first_reply
+    values = np.concatenate([reply.values for reply in replies], axis=-1)
+    return Reply(Figures.side_by_side([reply.head for reply in replies]), values, first_reply.joint)
+
+
 def _only(figure: Figure, applies: Flags, otherwise: float) -> Figure:
     return Figure(np.where(applies, figure.values, otherwise), np.where(applies, figure.reasons, ""))
 
@@ -113,16 +127,15 @@ def scale_figures(screened: Screened, scale: Flags, with_maximum: Flags) -> dict
     return figures | more | {"range": spread, "iq_mean": order.middle_mean}
 
 
-def _screen_describe(request: Describe, job: Job) -> tuple[Sheet, Flags]:
+def _screen_describe(request: Describe, job: Job) -> Iterator[tuple[Sheet, Flags]]:
     columns = job.data.agreed.columns
     nominal = columns.categorical.copy()
     nominal[columns.find(request.nominal)] = True
-    sheet = Sheet.of(request, job, 4, nominal[columns.find(request.columns)])
-    return sheet, ~nominal[sheet.columns]
+    sheets = Sheet.each(request, job, 4, nominal[columns.find(request.columns)])
+    return ((sheet, ~nominal[sheet.columns]) for sheet in sheets)
 
 
-def _describe(_: Describe, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figures]:
-    sheet, scale = cleared
+def _describe(sheet: Sheet, scale: Flags) -> Reply[Figures]:
     figures = scale_figures(sheet.screened, scale, scale)
     rows = [
         (name, figures[name] if name in FIGURES[:2] else _only(figures[name], scale, np.nan))
@@ -131,19 +144,17 @@ def _describe(_: Describe, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figur
     return sheet.reply(rows, sheet.screened.categories())
 
 
-def _screen_univar(request: Univar, job: Job) -> tuple[Sheet, Flags]:
+def _screen_univar(request: Univar, job: Job) -> Iterator[tuple[Sheet, Flags]]:
     columns = job.data.agreed.columns
     asked, scale = columns.find(request.columns), np.array(request.types) == 1
     if len(scale) != len(asked):
         raise UsageError(f"there are {len(scale)} type codes for {len(asked)} columns")
     for column in asked[scale & columns.text[asked]]:
         raise UsageError(f"the column {columns.names[column]!r} holds text, so its type code must be 2 or 3")
-    sheet = Sheet.of(request, job, 4, ~scale)
-    return sheet, scale[sheet.places]
+    return ((sheet, scale[sheet.places]) for sheet in Sheet.each(request, job, 4, ~scale))
 
 
-def _univar(_: Univar, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figures]:
-    sheet, scale = cleared
+def _univar(sheet: Sheet, scale: Flags) -> Reply[Figures]:
     figures = scale_figures(sheet.screened, scale, np.ones_like(scale))
     figures["largest_category"] = figures["max"]
     categories = sheet.screened.categories()
@@ -159,8 +170,11 @@ def _univar(_: Univar, __: Job, cleared: tuple[Sheet, Flags]) -> Reply[Figures]:
     )
 
 
-def _quantile(request: Quantile, _: Job, sheet: Sheet) -> Reply[Figures]:
-    return sheet.reply([*zip(map(repr, request.q), sheet.screened.order(request.q).quantiles, strict=True)])
+def _quantile(request: Quantile, _: Job, sheets: Iterator[Sheet]) -> Reply[Figures]:
+    return side_by_side(
+        sheet.reply([*zip(map(repr, request.q), sheet.screened.order(request.q).quantiles, strict=True)])
+        for sheet in sheets
+    )
 
 
 def _schema(_: Schema, job: Job, asked: Integers) -> Reply[Layout]:
@@ -173,6 +187,6 @@ def _schema(_: Schema, job: Job, asked: Integers) -> Reply[Layout]:
 SCHEMA = Analysis[Schema, Integers](
     lambda request, job: job.data.agreed.columns.find(request.columns), _schema
 )
-QUANTILE = Analysis[Quantile, Sheet](lambda request, job: Sheet.of(request, job, 0), _quantile)
-DESCRIBE = Analysis(_screen_describe, _describe)
-UNIVAR = Analysis(_screen_univar, _univar)
+QUANTILE = Analysis[Quantile, Iterator[Sheet]](lambda request, job: Sheet.each(request, job, 0), _quantile)
+DESCRIBE = Analysis(_screen_describe, lambda _, __, cleared: side_by_side(starmap(_describe, cleared)))
+UNIVAR = Analysis(_screen_univar, lambda _, __, cleared: side_by_side(starmap(_univar, cleared)))
