@@ -40,6 +40,8 @@ SAME = {
     "minus sign": CLEAN.replace("-", "\u2212"),
     "bars": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",,", ",NA,").replace(",", "   "),
+    "R's write.table": '"name" "age" "weight"\n"Zoë" 63 70.5\n"Bob" NA 1234.25\n"Ann" 58 -0.5\n',
+    "spaces, with some quotes": 'name age weight\n"Zoë" 63 70.5\nBob "" 1234.25\nAnn "58" -0.5\n',
     "padded": CLEAN.replace(",", " , "),
     "padded quotes": CLEAN.replace("Bob", ' "Bob" ').replace("63", ' "63"'),
     "title": "Ward export\n\n" + CLEAN,
@@ -102,6 +104,7 @@ def test_compressed_text_reads_whole_or_not_at_all(tmp_path, suffix):
         ('a,b\n"1,234",2\n', 'decimal = "." or decimal = ","'),
         ("a;b\n1.234;2\n", 'decimal = "." or decimal = ","'),
         ("a,b\n1,01/02/2024\n", "date_order"),
+        ("a,b\n1,2024-01-31\n2,31/01/2024\n", "a date is spelt in two ways"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: a row of totals"),
         ("a,b\n1,x\n2,SECRETé\n".encode("cp1252"), "line 3: the text is not utf-8"),
         ("a,b\n1,2\n".encode("utf-16-le"), "UTF-16 without a byte order mark"),
@@ -126,6 +129,11 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         (",x\n0,5\n1,6\n", {}, {"c1": [0, 1], "x": [5, 6]}),
         ('h,n\n5\'10",1\n"Big" Al,2\n', {}, {"h": ["5'10\"", '"Big" Al'], "n": [1, 2]}),
         ("t,n\n2024-01-05 10:30,1\n", {}, {"t": ["2024-01-05 10:30:00"], "n": [1]}),
+        ("n,t\n1,2024-01-05 10:30\n", {}, {"n": [1], "t": ["2024-01-05 10:30:00"]}),
+        ("50\t10:30\n60\t9:45\n", {}, {"c1": [50, 60], "c2": ["10:30", "9:45"]}),
+        ('"w" "n"\n"A, \\"B\\" C" 1\n"D ""E""" 2\n', {}, {"w": ['A, "B" C', 'D "E"'], "n": [1, 2]}),
+        ('"w" "n"\n"1" "a b" 5\n"2" "c" 6\n', {}, {"c1": [1, 2], "w": ["a b", "c"], "n": [5, 6]}),
+        ('"ward"\n"Wing 1"\n"Wing 1"\n', {}, {"ward": ["Wing 1", "Wing 1"]}),
         ("a,b\n", {}, {"a": [], "b": []}),
         ("", {}, {}),
         ("\n\n", {}, {}),
@@ -146,6 +154,14 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
 )
 def test_small_files(tmp_path, text, stated, cells):
     assert Loaded(save(tmp_path, text), **stated).cells == cells
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("a b c\nx 2 3\ny 5\nx 7 8\n", "line 3: a ragged row"), ("1 2:30\n0 1:45\n", "pairs or times of day")],
+)
+def test_text_with_spaces_that_reads_two_ways_is_refused(tmp_path, text, said):
+    assert said in str(refusal(save(tmp_path, text, "data.txt")))
 
 
 def test_columns_carry_what_is_known_of_them(tmp_path):

@@ -3,7 +3,7 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
 import numpy as np
@@ -100,6 +100,18 @@ def test_arrow_types(tmp_path):
         "coded": ["a"],
         "zoned": ["1970-01-01 00:00:00+00:00"],
     }
+
+
+@pytest.mark.parametrize("unit", ["ms", "us", "ns", "xlsx"])
+def test_durations_and_times_do_not_depend_on_their_unit(tmp_path, unit):
+    stays, hours = [timedelta(days=2), timedelta(seconds=0.5), None], [time(10, 30), time(0), time(1, 2, 30)]
+    if unit == "xlsx":
+        path = workbook(tmp_path / "data.xlsx", [["stay", "hour"], *zip(stays, hours, strict=True)])
+    else:
+        clock = pa.time32(unit) if unit == "ms" else pa.time64(unit)
+        table = pa.table({"stay": pa.array(stays, pa.duration(unit)), "hour": pa.array(hours, clock)})
+        pq.write_table(table, path := tmp_path / "data.parquet")
+    assert Loaded(path).cells == {"stay": [172800, 0.5, None], "hour": ["10:30:00", "00:00:00", "01:02:30"]}
 
 
 @pytest.mark.parametrize("dtype", ["<f8", ">f4", "f2", "i1", ">u8"])

@@ -62,7 +62,14 @@ def where(texts: pa.Array, mask: Mask) -> pa.Array:
     return texts if mask.all() else texts.filter(to_arrow(mask))
 
 
-def words_of(lines: pa.Array) -> tuple[pa.Array, Integers]:
+def words_of(lines: pa.Array, quoted: bool = False) -> tuple[pa.Array, Integers]:
     """All the words of lines that are not blank, and how many each line has."""
-    split = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
-    return split.flatten(), np.diff(to_numpy(split.offsets)).astype(np.int64)
+    lines = pc.ascii_trim_whitespace(lines)
+    if quoted and pc.any(pc.match_substring(lines, '"')).as_py():
+        marked = pc.replace_substring_regex(lines, r'((?:"(?:[^"\\]|\\.)*")+|\S+)\s*', "\\1\n")
+        split = pc.split_pattern(pc.ascii_rtrim_whitespace(marked), "\n")
+        words = pc.replace_substring_regex(split.flatten(), '^"(.*)"$', r"\1")
+        words = pc.replace_substring_regex(words, r'["\\]"', '"')
+    else:
+        words = (split := pc.ascii_split_whitespace(lines)).flatten()
+    return words, np.diff(to_numpy(split.offsets)).astype(np.int64)

@@ -137,7 +137,7 @@ class _Parser:
         return table.combine_chunks().to_batches()[0]
 
     def _split_at_spaces(self, texts: pa.Array, lines: Integers, numeric: list[bool]) -> pa.RecordBatch:
-        words, counts = words_of(texts)
+        words, counts = words_of(texts, quoted=True)
         if (counts != self.width).any():
             raise self._ragged(texts, lines, counts)
         columns = [words.take(to_arrow(np.arange(at, len(words), self.width))) for at in self.kept]

@@ -245,8 +245,8 @@ class DenseTable:
             return column.labels.finish()
         except ValueError as error:
             fix = state('date_order = "dmy" or "mdy", or the column\'s type as "text",')
-            cause = f"the dates do not settle whether the day or the month comes first; {fix}"
-            raise column.job.error(cause, column.line or 0, column.name, f"one date is {error}") from None
+            cause, private = f"{error.args[0]}; {fix}", f"one date is {error.args[1]}"
+            raise column.job.error(cause, column.line or 0, column.name, private) from None
 
     def _refuse_total(self) -> None:
         """A file's last row is no record if it is labelled as a total and sums a column."""

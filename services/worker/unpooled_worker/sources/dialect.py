@@ -3,7 +3,9 @@
 import csv
 import re
 from collections import Counter
+from itertools import islice
 
+from .arrays import strings, words_of
 from .job import MOST_LINE_LENGTH, Job
 from .layout import Layout, Row, find_layout
 from .notation import DEFAULT_MISSING, PADDING, is_number
@@ -11,6 +13,7 @@ from .notation import DEFAULT_MISSING, PADDING, is_number
 SPACES = " "  # as a separator, any run of spaces and tabs
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", SPACES: "spaces"}
 _SAMPLE_LINES = 300
+_QUOTED_NAMES = re.compile(r'"[^"]*"(?: +"[^"]*")+')  # as R's write.table begins
 
 
 def find_dialect(job: Job, head: list[str]) -> tuple[str, Layout | None]:
@@ -26,7 +29,10 @@ def find_dialect(job: Job, head: list[str]) -> tuple[str, Layout | None]:
     while head[skipped + len(lines) :] and not any(line.strip(PADDING + ",;") for line in lines):
         lines = head[skipped : skipped + 2 * len(lines)]
     separator = separator or _likeliest(job, lines)
-    layout = find_layout(job, _rows(lines, separator, skipped))
+    layout = find_layout(job, rows := _rows(lines, separator, skipped))
+    is_from_r = separator == SPACES and _QUOTED_NAMES.fullmatch("".join(lines[:1]).strip())
+    if is_from_r and layout and layout.header and {len(row.cells) for row in rows[1:]} == {layout.width + 1}:
+        layout = Layout(["", *layout.header], layout.width + 1, layout.first_line)  # its row names have none
     if layout and layout.width > 1:
         job.note("separator", SEPARATOR_NAMES.get(separator, repr(separator)))
     return separator, layout
@@ -49,7 +55,9 @@ def _nist_layout(head: list[str]) -> Layout | None:
 
 def _rows(lines: list[str], separator: str, skipped: int = 0) -> list[Row]:
     if separator == SPACES:
-        return [Row(at, line.split() or [""], at) for at, line in enumerate(lines, skipped + 1)]
+        words, counts = words_of(strings(lines), quoted=True)
+        rest = (word.strip(PADDING) for word in words.to_pylist())
+        return [Row(at, [*islice(rest, count)], at) for at, count in enumerate(counts.tolist(), skipped + 1)]
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MOST_LINE_LENGTH))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
@@ -66,6 +74,8 @@ def _likeliest(job: Job, lines: list[str]) -> str:
     is_name = not is_number(top) and not re.search("[,;\t|]", top)
     if is_name and "," in "".join(rest) and all(is_number(cell) or cell in DEFAULT_MISSING for cell in rest):
         return "\t"
+    if _QUOTED_NAMES.fullmatch(top):
+        return SPACES
     text = "".join(lines)
     scores = {}
     for separator in (separator for separator in "\t;|," if separator in text):
@@ -76,11 +86,12 @@ def _likeliest(job: Job, lines: list[str]) -> str:
             scores[separator] = (width > 1, _numeric_share(tail), alike)
     if scores:
         return max(scores, key=scores.__getitem__)
-    rows = [line.split() for line in lines]
+    rows = [row.cells for row in _rows(lines, SPACES)]
     tail = rows[len(rows) // 2 :][-20:]
-    if '"' not in text and 2 * sum(len(cells) > 1 for cells in tail) > len(tail):
-        is_regular = len(set(map(len, rows))) == 1 and ".csv" not in job.path.name.lower()
-        if _numeric_share(tail) > (0 if is_regular else 0.7):
+    if 2 * sum(len(cells) > 1 for cells in tail) > len(tail):
+        is_regular = 2 * sum(len(cells) == len(rows[0]) for cells in rows) > len(rows)
+        needed = 0 if is_regular and ".csv" not in job.path.name.lower() else 0.7
+        if _numeric_share(tail) > needed:
             return SPACES
     return ","
 

@@ -133,4 +133,4 @@ def _text_format(job: Job, lines: list[str]) -> Format:
     for suffix in job.path.suffixes[-2:]:
         if suffix.lower() in _TEXT_SUFFIXES:
             return _TEXT_SUFFIXES[suffix.lower()]
-    return "libsvm" if looks_like_libsvm(lines[job.source.skip_lines :]) else "csv"
+    return "libsvm" if looks_like_libsvm(job, lines[job.source.skip_lines :]) else "csv"

@@ -89,7 +89,7 @@ class Labels:
         return next((label for label, known in self._codes.items() if known == code), "")
 
     def finish(self) -> list[str] | None:
-        """The labels by code. Raises ValueError if the column does not tell days from months."""
+        """The labels by code. Raises ValueError, with a cause and a date, if they need a `date_order`."""
         if self.overflowed:
             return None
         labels = list(self._codes)
@@ -100,9 +100,9 @@ class Labels:
         readings = [[standard(date, order) for date in dates] for order in orders]
         readings = [reading for reading in readings if all(reading)]
         if not readings or readings[0] != readings[-1]:
-            raise ValueError(dates[0])
+            raise ValueError("the dates do not settle whether the day or the month comes first", dates[0])
         settled = dict(zip(dates, readings[0], strict=True))
         labels = [settled.get(label) or label for label in labels]
         if len(set(labels)) < len(labels):
-            raise ValueError(dates[0])
+            raise ValueError("a date is spelt in two ways, one of them with the day or month first", dates[0])
         return labels

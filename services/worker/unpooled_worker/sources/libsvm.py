@@ -23,17 +23,24 @@ from .streams import body
 
 _LABEL, _QID, _INDEX_0 = 0, 1, 2  # slots
 _PAIRS = re.compile(r"\s*(?P<label>[^\s:;]*)(?:(?:^|\s+)(?:qid|\d+):[^\s:,;]+)+\s*")
+_TIMES = re.compile(r"(?:\s*[012]?\d:[0-5]\d\b)+")
 
 
 def _sample(head: list[str]) -> list[str]:
     return [text for line in head[:1000] if (text := line.partition("#")[0][:2000].strip())]
 
 
-def looks_like_libsvm(head: list[str]) -> bool:
+def looks_like_libsvm(job: Job, head: list[str]) -> bool:
     lines = [" ".join(line.split()[:4]) for line in _sample(head) if not is_number(line)]
     found = [pairs for line in lines if (pairs := _PAIRS.fullmatch(line))]
-    # A column of times also has colons, but no number before them.
-    return 2 * len(found) >= len(lines) and any(is_number(pairs["label"].split(",")[0]) for pairs in found)
+    if 2 * len(found) < len(lines) or not any(all(map(is_number, p["label"].split(","))) for p in found):
+        return False
+    if not all(_TIMES.fullmatch(pairs.string, pairs.end("label")) for pairs in found):
+        return True
+    if _PAIRS.fullmatch(lines[0]) and not {".csv", ".tsv"} & {*map(str.lower, job.path.suffixes)}:
+        fix = state('format = "libsvm" or format = "csv"')
+        raise job.error(f"its cells may be LIBSVM's pairs or times of day; {fix}")
+    return False
 
 
 class LibsvmReader:

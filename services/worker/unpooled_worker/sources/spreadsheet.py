@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from datetime import timedelta
 from itertools import chain, islice
 from typing import Any
 
@@ -148,6 +149,8 @@ def _likeness_to_table(sheet: Any) -> int:
 
 
 def _text(value: object, mark: str) -> str:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
     if isinstance(value, float):
         return repr(value).replace(".", mark)
     return "" if value is None else str(value).strip(PADDING)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from .arrays import batch_of, strings, to_arrow
@@ -15,6 +16,7 @@ from .naming import Statements
 
 _BATCH_VALUES = 2**18
 _LEAST_BATCH_ROWS = 128
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _NEITHER = f"neither numbers nor text; {state('it under leave_out')}"
 # numpy parses a header with `ast`, which early releases of Python 3.11 and 3.12 cannot run in two threads.
 _PARSING = threading.Lock()
@@ -132,6 +134,10 @@ def _plain(job: Job, name: str, column: pa.Array, as_text: bool) -> pa.Array:
         return column
     if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not as_text:
         return column.cast(pa.float64(), safe=False)
+    if pa.types.is_duration(kind):  # in seconds, since each file has its own unit
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        column = pc.divide(ticks, to_arrow(np.array([_TICKS_A_SECOND[kind.unit]]))[0])
+        return _plain(job, name, column, as_text)
     if pa.types.is_timestamp(kind) and kind.tz:
         column = column.cast(pa.timestamp(kind.unit, "UTC"))
     try:
@@ -140,4 +146,9 @@ def _plain(job: Job, name: str, column: pa.Array, as_text: bool) -> pa.Array:
         column.validate(full=True)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
         raise job.error(f"it holds {_NEITHER}", column=name, private=f"its type is {kind}") from None
-    return column
+    # Each unit pads a time of day with its own number of zeros.
+    return (
+        pc.replace_substring_regex(column, r"\.0+$|(\.\d*[1-9])0+$", r"\1")
+        if pa.types.is_time(kind)
+        else column
+    )
