@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict
 from typing import Any
 
@@ -185,6 +186,18 @@ class CrossTable(Shown):
             None if math.isnan(value) else value for value in (test.statistic, test.df, test.p_value)
         )
         self._sparse = test.test and bool((expected_counts(table)[table.any(axis=1)] < 5).any())
+
+    def transposed(self) -> "CrossTable":
+        """Of a table that is whole, since counts are withheld row by row."""
+        if self._reason:
+            raise PolicyError(f"the table of {self.column!r} by {self.row!r} is withheld: {self._reason}")
+        turned = copy(self)
+        turned.row, turned.column, turned.levels = self.column, self.row, list(self.counts)
+        turned.counts = {
+            level: {name: row[level] for name, row in self.counts.items()} for level in self.levels
+        }
+        turned._totals = [sum(filter(None, row.values())) for row in turned.counts.values()]
+        return turned
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}

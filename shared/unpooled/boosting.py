@@ -11,7 +11,7 @@ import numpy as np
 from unpooled.boosting_json import xgboost_model
 from unpooled.boosting_reply import NODE_FIELDS, Ensemble
 from unpooled.errors import PeerError, UsageError
-from unpooled.grid import Cell, Grid, Shown
+from unpooled.grid import Cell, Grid, Shown, frame
 from unpooled.replies import Answered
 from unpooled.requests import Boost
 
@@ -80,6 +80,10 @@ class BoostedTrees(Shown):
     def to_dict(self) -> dict[str, Any]:
         shared = ("rows", "parties", "trees", "features", "categories", "classes", "withheld", "history")
         return {name: getattr(self, name) for name in shared} | {"importance": self.importance()}
+
+    def to_pandas(self) -> Any:
+        """A row for each feature in use, with its splits and gains."""
+        return frame(self.as_grid())
 
     def as_grid(self) -> Grid:
         gains, splits, totals = self.importance(), self.importance("weight"), self.importance("total_gain")

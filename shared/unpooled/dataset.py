@@ -1,6 +1,7 @@
 """The questions that an analyst asks of one dataset."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from unpooled.baseline import CrossTable, Table1
 from unpooled.distributions import Histograms, Matrix
-from unpooled.errors import LimitError, UsageError
+from unpooled.errors import LimitError, PolicyError, UsageError
 from unpooled.groups import Groups
 from unpooled.regression import Regression
 from unpooled.replies import UNIVAR_ROWS, Answered, Binned, Figures, Fitted, Layout, Pairs, Rows
@@ -28,7 +29,7 @@ from unpooled.requests import (
     Univar,
 )
 from unpooled.results import Description, Values, joined
-from unpooled.terms import Label, Variable, Variables, Where, conditions, terms
+from unpooled.terms import PARTY, Label, Variable, Variables, Where, as_label, conditions, terms
 
 if TYPE_CHECKING:
     from unpooled.boosting import BoostedTrees
@@ -39,7 +40,12 @@ Names = str | Sequence[str]
 
 def as_names(names: Names | None) -> Any:
     """Anything that is no list of names is passed on, for the request to refuse."""
-    return (names,) if isinstance(names, str) else tuple(names) if isinstance(names, Iterable) else names
+    given = (names,) if isinstance(names, str) else tuple(names) if isinstance(names, Iterable) else names
+    if isinstance(given, tuple) and any(isinstance(name, int) for name in given):
+        raise UsageError(
+            'columns go by name, not by number; those of a file with no header are "c1", "c2", ...'
+        )
+    return given
 
 
 def _numbers(given: ArrayLike, name: str) -> list[float]:
@@ -172,7 +178,7 @@ class Dataset:
     ) -> Any:
         """Exact quantiles by numpy's default definition: a row for each, or flat for a single number."""
         shares = _numbers(q, "q")
-        if not all(0 <= share <= 1 for share in shares):
+        if not shares or not all(0 <= share <= 1 for share in shares):
             raise UsageError("q: quantiles are from 0 to 1, such as 0.95")
 
         def result(answer: Answered[Figures]) -> Values:
@@ -235,13 +241,28 @@ class Dataset:
         grouping = {str(term["column"]).strip().casefold() for term in terms(by)}
         return [name for name in (await self.schema()).columns if name.casefold() not in grouping]
 
-    async def crosstab(self, row: Variable, column: str, *, where: Where | None = None) -> CrossTable:
+    async def crosstab(self, row: Variable, column: Variable, *, where: Where | None = None) -> CrossTable:
         """The rows with each pair of levels, and a chi-square test. Those that lack either are left out."""
-        if not isinstance(column, str) or not row:
-            raise UsageError(
-                "a cross table needs `row`, and a name as `column`; an event or bins go in `row`"
-            )
-        return CrossTable(await self.describe(columns=column, nominal=column, where=where, by=row))
+
+        async def table(groups: Variable, counted: Variable) -> CrossTable:
+            if not groups or not isinstance(counted, str) or counted == PARTY:
+                raise UsageError("a cross table needs `row` and `column`, and one of them a plain column")
+            return CrossTable(await self.describe(columns=counted, nominal=counted, where=where, by=groups))
+
+        if not isinstance(column, str) or column == PARTY:
+            return (await table(column, row)).transposed()
+        # The rules for groups are stricter than those for a counted column, so try both ways round.
+        found: CrossTable | PolicyError
+        try:
+            if not (found := await table(row, column)).withheld:
+                return found
+        except PolicyError as refusal:
+            found = refusal
+        with suppress(PolicyError, UsageError, LimitError):
+            return (await table(column, row)).transposed()
+        if isinstance(found, PolicyError):
+            raise found
+        return found
 
     async def histogram(self, *, columns: Names | None = None, bins: ArrayLike | None = None) -> Histograms:
         """Of each column of type scale. `bins` is their number or their edges; round edges unless given."""
@@ -278,7 +299,12 @@ class Dataset:
         if not isinstance(confidence, float) or not 0 < confidence < 1:
             raise UsageError("confidence: expected a number between 0 and 1, such as 0.95")
         model = {"outcome": terms([outcome])[0], "predictors": terms(predictors), "family": family}
-        coding = {"nominal": as_names(nominal), "reference": reference or {}}
+        bases = (
+            {k: as_label(v) for k, v in reference.items()}
+            if isinstance(reference, Mapping)
+            else reference or {}
+        )
+        coding = {"nominal": as_names(nominal), "reference": bases}
         request = self._request(Glm, None, max_iterations=max_iterations, **model, **coding)
         return Regression(await self.federation.ask(request, Fitted), family, confidence)
 

@@ -47,6 +47,14 @@ class Values(np.ndarray[Any, np.dtype[Any]]):
     def copy(self, order: Any = "C") -> Any:
         return _restored(np.array(self, order=order), self.__dict__)
 
+    def sort(self, *arguments: Any, **options: Any) -> None:
+        self.columns, self.withheld = (), {}
+        super().sort(*arguments, **options)
+
+    def partition(self, *arguments: Any, **options: Any) -> None:
+        self.columns, self.withheld = (), {}
+        super().partition(*arguments, **options)
+
     def __copy__(self) -> Any:
         return self.copy()
 

@@ -124,6 +124,12 @@ class Term(Model):
         return value, value
 
 
+def as_label(value: Any) -> Any:
+    """A number of numpy's as Python's, and a truth value as a file's is read."""
+    value = value.item() if hasattr(value, "item") else value
+    return str(value).lower() if type(value) is bool else value
+
+
 def _fields(variable: Any) -> dict[str, Any]:
     if isinstance(variable, Bins):
         return {"column": variable.column, "edges": variable.edges}
@@ -131,12 +137,16 @@ def _fields(variable: Any) -> dict[str, Any]:
         return {"column": variable}
     wanted = variable.condition
     if isinstance(wanted, Range):
+        if isinstance(wanted.low, str) or isinstance(wanted.high, str):
+            raise UsageError(
+                f"the range of {variable.column!r} needs numbers; for text or dates, list the labels"
+            )
         return {"column": variable.column, "range": (wanted.low, wanted.high)}
     levels = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
-    levels = [v.item() if hasattr(v, "item") else v for v in levels]
-    if not levels or None in levels:
+    levels = list(levels)
+    if not levels or any(level is None for level in levels):
         raise UsageError(f"the condition on {variable.column!r} needs values; a missing one meets none")
-    return {"column": variable.column, "levels": [str(v).lower() if type(v) is bool else v for v in levels]}
+    return {"column": variable.column, "levels": [*map(as_label, levels)]}
 
 
 def terms(variables: Variables | None) -> list[dict[str, Any]]:

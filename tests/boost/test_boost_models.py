@@ -54,6 +54,7 @@ async def test_xgboost_predicts_explains_and_measures_as_the_trainer_does(
         assert values[-1] == pytest.approx(score(model.to_xgboost(), data, metric), 1e-6)
     for kind in ("weight", "gain", "cover", "total_gain", "total_cover"):
         assert model.importance(kind) == pytest.approx(booster.get_score(importance_type=kind), 1e-5)
+    assert model.to_pandas()["splits"].to_dict() == booster.get_score(importance_type="weight")
 
     # Such as a later release, which may need a later Python.
     values = frame[FEATURES].assign(

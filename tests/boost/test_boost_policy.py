@@ -14,7 +14,7 @@ from unpooled_worker.boost.splits import Terms, best_splits
 
 async def test_one_strict_party_refuses_and_says_how_to_allow_it():
     async with cluster(dealt(table(300)), policy=["open", "strict", ALLOWED]) as running:
-        with pytest.raises(PolicyError, match=r"memorise.*boosting = true.*FEDERATED_POLICY"):
+        with pytest.raises(PolicyError, match=r"at p1, since.*boosting = true.*FEDERATED_POLICY"):
             await running.data.boost("amount")
 
 

@@ -202,6 +202,7 @@ async def test_text_that_is_named_is_not_taken_for_zero():
             with pytest.raises(unpooled.UsageError, match="'ward' holds text"):
                 await running.data.sum(axis, columns="ward")
         sums = await running.data.sum(0)
+    assert not np.sort(sums).columns and not np.partition(sums, 0).columns
     for same in (sums.copy(), copy.deepcopy(sums), pickle.loads(pickle.dumps(sums))):
         assert same.to_dict() == sums.to_dict()
 

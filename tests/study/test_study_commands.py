@@ -71,6 +71,8 @@ def test_the_grammar_parses_to_the_sdks_types():
     for where in (["x"], ["x>y"], ["=1"], ["x="], ["x>1 or 1"], ["x=1", "x=2"]):
         with pytest.raises(UsageError):
             picked(where, None)
+    with pytest.raises(UsageError, match="a flag of their own"):
+        picked(None, ["arm,age>=65"])
 
 
 class Page(HTMLParser):

@@ -12,7 +12,7 @@ from study_helpers import dealt, libsvm
 
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
-from unpooled.cli.picking import variable
+from unpooled.cli.picking import picked, variable
 from unpooled_worker.pages.scratch import scratch
 
 
@@ -128,6 +128,8 @@ async def test_bad_requests_name_their_fault(table):
             ({"where": {"age": "old"}}, UsageError, "'age' holds numbers"),
             ({"where": {"age": Range(2, 1)}}, UsageError, "low end below"),
             ({"where": {"age": []}}, UsageError, "'age' needs values"),
+            ({"where": {"arm": Range("2021-01-01")}}, UsageError, "'arm' needs numbers"),
+            ({"columns": [0, 1]}, UsageError, "go by name"),
             ({"where": "age > 3"}, UsageError, "where: expected"),
             ({"by": "ages"}, UsageError, "no column 'ages'"),
             ({"by": Bins("age", [3, 1])}, UsageError, "edges must ascend"),
@@ -183,6 +185,14 @@ async def test_truth_values_and_numbers_as_text_pick_their_rows():
         for column in ("ok", "flag"):
             assert await running.data.sum(columns="y", where={column: True}) == 8
         assert (await running.data.glm("y", "flag", reference={"flag": "1.0"})).reference == {"flag": 1}
+        for column in ("ok", "flag"):
+            assert (await running.data.glm("y", column, reference={column: True}))["intercept"][
+                "estimate"
+            ] == pytest.approx(8 / 3)
+        assert await running.data.sum(columns="y", **picked(["ok=True"], None)) == 8
+        odds = (await running.data.glm("ok", family="binomial"))["intercept"]["odds_ratio"]
+        assert odds == pytest.approx(3 / 2)
+        assert (await running.data.crosstab("ok", PARTY)).counts == {"false": {"p0": 2}, "true": {"p0": 3}}
         with pytest.raises(UsageError, match="condition on 'ok' needs values"):
             await running.data.sum(columns="y", where={"ok": None})
 

@@ -56,7 +56,7 @@ async def test_no_set_of_filters_gives_back_a_withheld_cell(shards):
                     assert figure == pytest.approx(wanted)
                     released[name].append([ward in wards for ward in CELLS])
         by_ward = await running.data.describe(columns=columns, by="ward", nominal="flag")
-        with pytest.raises(PolicyError, match="over all columns is withheld"):
+        with pytest.raises(PolicyError, match="over the columns together"):
             await running.data.sum(columns=["x", "flag"], by="ward")
     assert len(released.pop("x")) == 15
     for name, rows in released.items():
@@ -94,6 +94,19 @@ async def test_a_withheld_count_comes_back_through_nothing_else(shards):
             with pytest.raises(PolicyError, match="model is withheld with the figures of"):
                 await data.glm(outcome, predictors, family=family)
         assert (await data.glm(Event("ward", ["a", "b"]), ["flag", "x"], family="binomial")).rows == 600
+
+
+async def test_a_cross_table_is_the_same_either_way_round(shards):
+    pooled = pd.concat(shards)
+    async with cluster(shards, policy="strict") as running:
+        for row, column in ("holed", "arm"), ("arm", "holed"):  # five rows are in no level of one
+            table, expected = (
+                await running.data.crosstab(row, column),
+                pd.crosstab(pooled[row], pooled[column]),
+            )
+            assert (table.row, table.column) == (row, column) and table.p_value is not None
+            assert table.to_pandas().values.tolist() == expected.values.tolist()
+            assert [line[-1] for line in table.grids()[0].rows] == expected.sum(axis=1).tolist()
 
 
 async def test_a_level_that_is_hidden_overall_stays_hidden_by_group(shards):

@@ -95,7 +95,7 @@ async def test_aggregates_follow_the_same_rules(strict, statistic):
     values = await strict.aggregate(statistic, 0, columns=["fair", "flag", "giant"])
     assert np.isnan(values).tolist() == [False, True, True] and values.withheld.keys() == {"flag", "giant"}
     assert await strict.aggregate(statistic, columns="fair") == values[0]
-    with pytest.raises(unpooled.PolicyError, match="withheld with that of 'flag'"):
+    with pytest.raises(unpooled.PolicyError, match="of 'flag' is withheld"):
         await strict.aggregate(statistic, columns=["fair", "flag"])
     with pytest.raises(unpooled.PolicyError, match="nothing per row"):
         await strict.aggregate(statistic, 1)

@@ -28,6 +28,7 @@ class Agreement:
     check_key: bytes = field(repr=False)
     parties: list[str]
     rules: Rules  # the strictest of all the parties'
+    against_boosting: list[str]  # the parties that have not allowed it
     split: Split
     rows: int
     columns: Columns
@@ -80,6 +81,7 @@ class Agreement:
             check_key=pool.check_key,
             parties=parties,
             rules=rules,
+            against_boosting=[p for p, o in zip(parties, outlines, strict=True) if not o.rules.boosting],
             split=own.split,
             rows=rows,
             columns=columns,

@@ -27,8 +27,13 @@ _SPAN = re.compile(r"\s*([-+]?\d[\d.e+-]*?)\.\.([-+]?\d[\d.e+-]*)\s*")
 _FORMS = "COLUMN, COLUMN=A,B, COLUMN=LOW..HIGH, COLUMN>=X (or >, <, <=) or COLUMN:EDGE,EDGE"
 
 
+def label(text: str) -> str:
+    """Truth values are read from a file in any letter case, and so they are here."""
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
 def variable(text: str) -> Variable:
-    """A name that holds one of < > = : goes in double quotes."""
+    """A name that holds one of < > = : , goes in double quotes."""
     if not (found := _TERM.fullmatch(text)) or re.match('[^"<>=:]*[!=]=', text):
         raise UsageError(f"cannot read {text!r}: expected {_FORMS}")
     name, sign, rest = found["quoted"] or found["name"].strip(), found["sign"], found["rest"]
@@ -39,7 +44,9 @@ def variable(text: str) -> Variable:
             return Bins(name, [*map(float, rest.split(","))])
         if sign == "=":
             span = _SPAN.fullmatch(rest)
-            return Event(name, Range(*map(float, span.groups())) if span else names(rest) or [])
+            return Event(
+                name, Range(*map(float, span.groups())) if span else [*map(label, names(rest) or [])]
+            )
         edge = float(rest) if sign in (">=", "<") else math.nextafter(float(rest), math.inf)
         return Event(name, Range(low=edge) if sign[0] == ">" else Range(high=edge))
     except ValueError:
@@ -53,6 +60,8 @@ def variables(texts: list[str] | None) -> list[Variable]:
     found: list[Variable] = []
     for text in texts or ():
         plain = not re.search("[<>=:]", re.sub('"[^"]*"', "", text))
+        if not plain and re.match('[^"<>=:]*,', text):
+            raise UsageError(f"cannot read {text!r}: an event or bins take a flag of their own")
         found += names(text) or [] if plain else [variable(text)]
     return found
 

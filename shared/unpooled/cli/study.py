@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unpooled.cli.asking import analysis_flags, ask, names, show
-from unpooled.cli.picking import ByFlag, WhereFlag, picked, variable, variables
+from unpooled.cli.picking import ByFlag, WhereFlag, label, picked, variable, variables
 from unpooled.cli.statistics import As, Columns, Files, numbers
 from unpooled.errors import UsageError
 from unpooled.requests import Family
@@ -43,10 +43,10 @@ def crosstab(
     row
         A column, an event such as num>0, or bins such as age:40,60.
     column
-        A column whose levels go across.
+        The same, to go across. One of the two must be a plain column.
     """
-    down, conditions = variable(row), picked(where, None)["where"]
-    show(ask(files, options, lambda data: data.crosstab(down, column, where=conditions)), format)
+    down, across, conditions = variable(row), variable(column), picked(where, None)["where"]
+    show(ask(files, options, lambda data: data.crosstab(down, across, where=conditions)), format)
 
 
 @analysis_flags
@@ -113,7 +113,7 @@ def glm(
         "predictors": variables(predictors),
         "family": family,
         "nominal": names(nominal) or (),
-        "reference": dict(pair.split("=", 1) for pair in reference or ()),
+        "reference": {name: label(level) for name, level in (pair.split("=", 1) for pair in reference or ())},
         "confidence": confidence,
         "max_iterations": max_iterations,
     }

@@ -57,8 +57,9 @@ class Plan:
 def screen(request: Boost, job: Job) -> Plan:
     if not job.rules.boosting:
         raise PolicyError(
-            "the policy does not allow boosting, since a large ensemble can memorise a small table; a party "
-            "allows it with `boosting = true` in a TOML file named by FEDERATED_POLICY, and all must"
+            f"the policy does not allow boosting at {listed(job.data.agreed.against_boosting)}, since a "
+            "large ensemble can memorise a small table; a party allows it with `boosting = true` in a TOML "
+            "file named by FEDERATED_POLICY, and all must"
         )
     for name, data in job.datasets.items():
         if data.agreed.split != "rows":

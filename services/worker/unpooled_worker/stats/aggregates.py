@@ -35,9 +35,10 @@ def _screen(request: Aggregate, job: Job) -> Iterator[tuple[Sheet, Figure]]:
         figure = figure_of(request, sheet.screened)
         if request.whole:  # or the whole, less the other columns, would give a withheld one back
             for at in np.flatnonzero(figure.withheld & ~columns.text[sheet.columns]):
+                name, alone = columns.names[sheet.columns[at]], len(request.columns or columns.names) == 1
+                rest = "" if alone else "; so is that over the columns together, unless you leave it out"
                 raise PolicyError(
-                    f"the {request.statistic} over all columns is withheld with that of "
-                    f"{columns.names[sheet.columns[at]]!r}: {figure.reasons[at]}; name the columns to use"
+                    f"the {request.statistic} of {name!r} is withheld: {figure.reasons[at]}{rest}"
                 )
         yield sheet, figure
 

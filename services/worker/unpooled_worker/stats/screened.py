@@ -60,7 +60,7 @@ class Screened:
         self._nominal = np.zeros(len(bags), np.bool_) if nominal is None else nominal
         self.profile = Profile(bags, pool, highest)
         self._n, self._least = self.profile.count, rules.min_count
-        self._rare_value = f"it would give away a value that fewer than {self._least} rows have"
+        self._rare_value = f"it would give away a value that fewer than {self._least} rows have (min_count)"
         scarce = because(
             (self._n > 0) & (self._n < self._least), f"fewer than {self._least} rows have a value"
         )

@@ -20,13 +20,14 @@ from unpooled_worker.stats.profile import Profile
 from unpooled_worker.stats.screened import Flags, Screened, first
 from unpooled_worker.stats.sorted_scan import Floats, Integers
 
-from .factors import column_of, require_rows
+from .factors import TRUTH, column_of, require_rows
 from .grouping import LACKED, OWN_FIGURES, Grouping, leaves_party_out, objected
 from .guarded import counts_withheld, few_incomplete, means_withheld, own_constant
 from .partition import Coder, Partition
 from .products import chunks, top_of, tops_of
 
 INTERCEPT = "intercept"
+_REMEDY = "leave it out, use an event or bins of it, or ask the parties to cap or merge its rare values"
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,22 @@ class Design:
         return cls(Matrix(slots, gaps, coded, len(tops)), outcome, terms, reference, np.array(tops), rows)
 
 
+def _outcome(request: Glm, job: Job) -> Term:
+    """Of a column of truth values, the event goes without saying."""
+    term, agreed = request.outcome, job.data.agreed
+    if request.family == "binomial" and term.is_plain and term.column != PARTY:
+        labels = agreed.labels[column := column_of(job, term.column)]
+        has_others = labels is None or not set(labels) <= TRUTH.keys()
+        if agreed.columns.text[column] and not job.pool.any(np.array([has_others]))[0]:
+            return term.model_copy(update={"levels": ("true",)})
+    return term
+
+
 def _variables(request: Glm, job: Job) -> list[Variable]:
     """The predictors, and then the outcome."""
     agreed, variables = job.data.agreed, []
     nominal = {name_key(name) for name in (*request.nominal, *request.reference)}
-    for term in (*request.predictors, request.outcome):
+    for term in (*request.predictors, _outcome(request, job)):
         if term.column == PARTY:
             variables.append(Variable(term, PARTY, -1, ABSENT, True))
             continue
@@ -149,7 +161,7 @@ def _reference(request: Glm, variable: Variable, labels: list[Label]) -> int:
         if name_key(name) == name_key(variable.name):
             if not isinstance(labels[0], str):
                 with suppress(ValueError, OverflowError):
-                    wanted = float(wanted)
+                    wanted = float(TRUTH.get(wanted, wanted))
             if written(wanted) not in (spellings := [*map(written, labels)]):
                 raise UsageError(f"the reference for {variable.name!r} is not a level of its complete rows")
             return spellings.index(written(wanted))
@@ -261,7 +273,9 @@ def _screen_figures(
         if marks and variable is not variables[-1]:
             raise PolicyError(f"{variable.name!r} is constant within a party: {OWN_FIGURES}")
         if reason:
-            raise PolicyError(f"a model with {variable.name!r} is withheld with its variance: {reason}")
+            raise PolicyError(
+                f"a model with {variable.name!r} is withheld with its variance: {reason}; {_REMEDY}"
+            )
     if rules.min_count <= 1:
         return
 
@@ -286,7 +300,7 @@ def _screen_figures(
             if reason:
                 raise PolicyError(
                     f"the model is withheld with the figures of {variable.name!r} by {name!r}: {reason}; "
-                    "leave one out, or make it coarser"
+                    + _REMEDY
                 )
 
 

@@ -16,7 +16,7 @@ from unpooled_worker.stats.profile import Profile
 
 from .partition import Coder
 
-_TRUTH: dict[Label, Label] = {"false": 0, "true": 1}
+TRUTH: dict[Label, Label] = {"false": 0, "true": 1}
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def factor(job: Job, term: Term) -> Factor:
 
 def _as_held(value: Label, text: bool, name: str) -> Label:
     try:
-        return str(value) if text else float(_TRUTH.get(value, value)) + 0.0
+        return str(value) if text else float(TRUTH.get(value, value)) + 0.0
     except (ValueError, OverflowError):
         raise UsageError(f"the column {name!r} holds numbers, and its condition does not") from None
 
