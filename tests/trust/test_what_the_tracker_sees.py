@@ -133,3 +133,19 @@ def test_the_tracker_and_all_but_two_parties_learn_only_those_twos_sum():
 async def test_counts_do_not_overflow_their_width(rows):
     async with cluster(np.array_split(np.full(rows, 2.5), 2)) as running:
         assert (await running.data.describe())["c1"]["median"] == 2.5
+
+
+@pytest.mark.parametrize("policy", ["strict", "open"])
+async def test_under_strict_the_size_of_a_search_does_not_show_that_a_value_is_alone(policy):
+    distinct = np.random.default_rng(0).normal(100, 1, 201)
+    tables = {"alone": distinct, "pairs": np.repeat(distinct, 2)[:201]}
+    async with cluster(
+        {name: np.split(table, 3) for name, table in tables.items()}, policy=policy
+    ) as running:
+        sizes = []
+        for name, table in tables.items():
+            data = await running.federation.dataset(name)
+            await data.schema()
+            assert await data.quantile(0.5) == np.median(table)
+            sizes.append(running.federation.stats.pop("quantile").bytes)
+    assert (abs(sizes[0] - sizes[1]) < 256) == (policy == "strict")

@@ -1,11 +1,10 @@
 """Pooled facts about some columns, with no regard to policy. Only `Screened` lets them out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unpooled.fixed import LIMB_BITS, Fixed
 from unpooled.lazy import lazy
@@ -17,7 +16,7 @@ from unpooled_worker.pages.powers import POWERS, power_span
 from .bags import Bags
 from .moments import Moments
 from .search import Found, search
-from .sorted_scan import Floats, Integers, count_digits, sum_between
+from .sorted_scan import Floats, Integers, sum_between
 
 
 class Profile:
@@ -52,16 +51,17 @@ class Profile:
         zeros = np.where(self.own_zeros > np.array([[0], [1]]), 0.0, np.inf)
         return [np.sort(np.concatenate([ends, zeros]), axis=0)[:2] for ends in np.split(self._ends, 2)]
 
-    def at_ranks(self, columns: Integers, ranks: Integers) -> Found:
+    def at_ranks(self, columns: Integers, ranks: Integers, discreet: bool) -> Found:
         """Zeros are known from the counts, so a sparse column's quantiles seldom need a search."""
         negative, zeros = self._negative[columns], self._zeros[columns]
         passed = np.where(ranks >= negative + zeros, zeros, 0)
         sought = (ranks < negative) | (ranks >= negative + zeros)
 
-        def count(columns: Integers, *digits: Any) -> Iterator[NDArray[Any]]:
-            return self.bags.scan(count_digits, self.bags.slots[columns], *digits)
+        def scan(function: Callable[..., Any], columns: Integers, *more: Any) -> Iterator[Any]:
+            return self.bags.scan(function, self.bags.slots[columns], *more)
 
-        found = search(self.pool, count, columns[sought], (ranks - passed)[sought], self.bags.pooled_rows)
+        targets = columns[sought], (ranks - passed)[sought], self.bags.pooled_rows
+        found = search(self.pool, scan, *targets, discreet=discreet, steady=True)
         values = np.zeros(len(ranks))
         values[sought], negative[sought], zeros[sought] = (
             found.values,
@@ -75,9 +75,9 @@ class Profile:
         least = self.own_ends[largest][0].copy()
         if isinstance(self.pool, MaskedPool):
             page = Page(0, 1, {"values": least[self._own_any], "starts": starts_of(self._own_any)})
-            first, parties = np.zeros_like(columns), self.pool.group.world_size
+            targets = columns, np.zeros_like(columns), self.pool.group.world_size
             least[columns] = search(
-                self.pool, lambda *at: [count_digits(page, *at)], columns, first, parties
+                self.pool, lambda function, *at: [function(page, *at)], *targets, discreet=False, steady=False
             ).values
         return np.asarray(0.0 - least[columns] if largest else least[columns])
 

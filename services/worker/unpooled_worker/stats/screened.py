@@ -180,8 +180,9 @@ class Screened:
         chosen = np.broadcast_to(sought & (self._n >= tail), ranks.shape)
         columns = chosen.nonzero()[-1]
         n = self._n[columns]
+        discreet = isinstance(self.profile.pool, MaskedPool) and max(tail, self._least) > 1
         short = np.minimum(tail - 1, (n - 1) // 2)
-        part = self.profile.at_ranks(columns, np.clip(ranks[chosen], short, n - 1 - short))
+        part = self.profile.at_ranks(columns, np.clip(ranks[chosen], short, n - 1 - short), discreet)
         values, below, equal = np.full(ranks.shape, np.nan), np.zeros_like(ranks), np.zeros_like(ranks)
         values[chosen], below[chosen], equal[chosen] = part.values, part.below, part.equal
         inside = (

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from unpooled.pool import Pool
 
-from .sorted_scan import Floats, Integers, flipped
+from .sorted_scan import Floats, Integers, count_digits, flipped, rest_of_lone
 
-Counter = Callable[[Integers, Integers, int, int], Iterable[NDArray[Any]]]
+Scan = Callable[
+    ..., Iterable[NDArray[Any]]
+]  # calls a function on each sorted page, with the columns as slots
 _MANY_TARGETS = 1 << 13  # from here, rounds of 16 counts a target cost less than half as many of 256
 
 
@@ -26,30 +28,46 @@ class Found:
     equal: Integers
 
 
-def search(pool: Pool, count: Counter, columns: Integers, ranks: Integers, most: int) -> Found:
-    """The value of each rank, from 0, in its column. `count` gives this party's counts, page by page."""
+def search(
+    pool: Pool, scan: Scan, columns: Integers, ranks: Integers, most: int, *, discreet: bool, steady: bool
+) -> Found:
+    """The value of each rank, from 0, in its column.
+
+    Once a value is alone in its range, its holder adds the rest of its key. The size of a round then shows
+    that, so a `discreet` search goes on counting. A `steady` one takes all its rounds, needed or not.
+    """
     if not len(columns):
         return Found(np.zeros(0), ranks, ranks)
     order = np.lexsort((ranks, columns))
     columns, left = columns[order], ranks[order]
-    firsts = np.full(len(order), -(1 << 63))
+    firsts, equal = np.full(len(order), -(1 << 63)), np.full(len(order), most)
+    live, lone = np.arange(len(order)), order[:0]
     width = 8 if len(order) < _MANY_TARGETS else 4
     for shift in range(64 - width, -1, -width):
+        if not len(live) and not len(lone):
+            if steady:
+                pool.sum(order[:0])
+            continue
         # Targets that still share their digits share their counts.
-        new = np.append(True, (columns[1:] != columns[:-1]) | (firsts[1:] != firsts[:-1]))
-        own = np.zeros((new.sum(), 1 << width), np.min_scalar_type(most))
-        for part in count(columns[new], firsts[new], shift, 1 << width):
+        new = np.ones(len(live), np.bool_)
+        new[1:] = (np.diff(columns[live]) != 0) | (np.diff(firsts[live]) != 0)
+        own = np.zeros((new.sum(), 1 << width), np.min_scalar_type(equal[live].max(initial=0)))
+        for part in scan(count_digits, columns[live[new]], firsts[live[new]], shift, 1 << width):
             np.add(own, part, out=own, casting="unsafe")
-        counts = pool.sum(own).reshape(-1)
+        rests = np.zeros(len(lone), np.int64)
+        for part in scan(rest_of_lone, columns[lone], firsts[lone], shift + width) if len(lone) else ():
+            rests += part
+        counts, rests = np.split(pool.sum(np.append(own, rests.view(own.dtype))), [own.size])
+        firsts[lone] += rests.view(np.int64)
+
         before = np.zeros(len(counts) + 1, np.int64)
         np.cumsum(counts, dtype=np.int64, out=before[1:])
         starts = (np.cumsum(new) - 1) << width
-        left = left + before[starts]
-        cells = before.searchsorted(left, "right") - 1
-        left -= before[cells]
-        most = int(counts[cells].max())  # the next round's counts are parts of these, and may be narrower
-        firsts += (cells - starts) << shift
+        places = left[live] + before[starts]
+        cells = before.searchsorted(places, "right") - 1
+        left[live], equal[live] = places - before[cells], counts[cells]
+        firsts[live] += (cells - starts) << shift
+        alone = (equal[live] == 1) & (not discreet)
+        live, lone = live[~alone], live[alone]
     back = np.argsort(order)
-    return Found(
-        flipped(firsts).view(np.float64)[back], ranks - left[back], counts[cells][back].astype(np.int64)
-    )
+    return Found(flipped(firsts).view(np.float64)[back], ranks - left[back], equal[back])

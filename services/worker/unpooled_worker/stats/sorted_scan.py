@@ -73,6 +73,15 @@ def _advance(bits: Any, begins: Any, ends: Any, keys: Any) -> None:
         begins[target] = _past(bits, begins[target], ends[target], key)
 
 
+def rest_of_lone(page: Page, slots: Integers, firsts: Integers, bits: int) -> Integers:
+    """For each slot, the last `bits` of its one key that has the other bits of its first; 0 for none."""
+    values, (begins, ends) = page.values.view(np.int64), page.bounds(slots)
+    _advance(values, begins, ends, np.maximum(firsts, -_MAGNITUDE) - 1)
+    rests, there = np.zeros_like(firsts), begins < ends
+    rests[there] = flipped(values[begins[there]]) ^ firsts[there]
+    return np.asarray(rests * (rests >> bits == 0))
+
+
 def sum_between(page: Page, slots: Integers, lows: Floats, highs: Floats, span: Span) -> Fixed:
     """For each slot, the exact sum of the values strictly between two."""
     bits, (begins, ends) = page.values.view(np.int64), page.bounds(slots)
