@@ -137,8 +137,8 @@ async def test_counts_do_not_overflow_their_width(rows):
 
 @pytest.mark.parametrize("policy", ["strict", "open"])
 async def test_under_strict_the_size_of_a_search_does_not_show_that_a_value_is_alone(policy):
-    distinct = np.random.default_rng(0).normal(100, 1, 201)
-    tables = {"alone": distinct, "pairs": np.repeat(distinct, 2)[:201]}
+    distinct = np.random.default_rng(0).normal(100, 1, 603)
+    tables = {"alone": distinct, "pairs": np.repeat(distinct, 2)[:603]}
     async with cluster(
         {name: np.split(table, 3) for name, table in tables.items()}, policy=policy
     ) as running:
