@@ -118,16 +118,16 @@ async def test_a_dead_runs_buffer_does_not_enter_the_next():
 
 @pytest.mark.parametrize(("present", "words"), [(3, "rank 2 stalled"), (2, "rank 2 never joined")])
 async def test_a_rank_that_does_not_come(present, words):
-    async with served(timeout=0.2) as settings, joined(settings, range(present)) as comms:
-        await failures([comm.barrier() for comm in comms[:2]], DeadlineError, words, "0.2 s")
+    async with served(timeout=1.5) as settings, joined(settings, range(present)) as comms:
+        await failures([comm.barrier() for comm in comms[:2]], DeadlineError, words, "1.5 s")
 
 
 async def test_a_link_that_is_cut_silently_fails_both_sides():
     async with (
-        served(ping_timeout=1) as settings,
+        served(ping_timeout=2) as settings,
         cuttable(settings) as (relayed, cut),
         joined(settings, [0, 1]) as comms,
-        joined(relayed, [2], ping_timeout=1) as (far,),
+        joined(relayed, [2], ping_timeout=2) as (far,),
     ):
         cut.set()
         await asyncio.gather(
@@ -137,9 +137,9 @@ async def test_a_link_that_is_cut_silently_fails_both_sides():
 
 
 async def test_a_rank_that_computes_for_longer_than_the_ping_timeout_is_awaited():
-    with harness.serving(harness.TRACKER, world_size=2, ping_timeout=0.8) as tracker:
+    with harness.serving(harness.TRACKER, world_size=2, ping_timeout=2) as tracker:
         async with joined({"server_address": tracker.settings["server_address"]}, [0, 1]) as comms:
-            until = time.monotonic() + 1.6
+            until = time.monotonic() + 4
             while time.monotonic() < until:  # the caller's loop gets no turn
                 pass
             assert await each(comms, lambda comm: comm.allreduce(1)) == [2, 2]

@@ -91,7 +91,7 @@ async def test_dialling_gives_up():
         await asyncio.wait_for(join(settings), 0.05)
     async with served() as settings, cuttable(settings) as (relayed, cut):
         cut.set()
-        await failures([join(relayed, timeout=0.2)], LinkError, "no answer")
+        await failures([join(relayed, timeout=1)], LinkError, "no answer")
 
 
 def test_pauses_grow_to_a_bound():

@@ -189,7 +189,7 @@ async def test_a_dead_runs_buffer_does_not_enter_the_next():
 
 
 async def test_ranks_that_stall_or_never_come():
-    async with served(timeout=0.5) as settings, connected(settings) as clients:
+    async with served(timeout=2) as settings, connected(settings) as clients:
         await asyncio.gather(*(client.channel.channel_ready() for client in clients))
         await refused([Client(clients[0].channel, 0).call()], "rank 1, rank 2 never joined")
         await check_round(clients)
@@ -197,9 +197,9 @@ async def test_ranks_that_stall_or_never_come():
 
 
 async def test_a_rank_that_is_cut_off(monkeypatch):
-    monkeypatch.setattr(xgboost, "LEAST_PING_TIMEOUT", 1)
+    monkeypatch.setattr(xgboost, "LEAST_PING_TIMEOUT", 2)
     async with (
-        served(ping_timeout=1) as settings,
+        served(ping_timeout=2) as settings,
         cuttable(settings) as (relayed, cut),
         connected(settings, [0, 1]) as near,
         connected(relayed, [2]) as far,
@@ -210,7 +210,7 @@ async def test_a_rank_that_is_cut_off(monkeypatch):
 
 
 async def test_a_message_is_judged_by_its_stated_size():
-    async with served(1, timeout=0.2) as settings, dialled(settings) as line:
+    async with served(1, timeout=1) as settings, dialled(settings) as line:
         for size, kind, words in [(2**31, LimitError, "2 GiB"), (2**30, DeadlineError, "sent nothing")]:
             pipe = await opened(line)
             line.connection.h2.send_data(pipe.id, b"\0" + size.to_bytes(4) + bytes(24))

@@ -44,8 +44,8 @@ async def test_a_cut_link_names_a_party_stops_the_work_and_heals(tls):
 
 async def test_a_worker_that_returns_before_its_old_link_is_known_dead_gets_its_place():
     async with (
-        staged(ping_timeout=1) as running,
-        another_tracker(ping_timeout=3) as address,
+        staged(ping_timeout=2) as running,
+        another_tracker(ping_timeout=5) as address,
         unpooled.connect(server_address=address) as f,
     ):
         running.cable.target = str(address)

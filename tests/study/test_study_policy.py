@@ -176,6 +176,15 @@ async def test_a_matrix_withholds_only_the_pairs_that_would_tell(shards):
         assert found[pair] == pytest.approx(wanted.loc[pair])
 
 
+async def test_a_covariance_does_not_give_the_product_of_one_row():
+    doses = np.random.default_rng(0).uniform(1, 2, (600, 3))
+    doses[301:, 0] = doses[:300, 1] = doses[:290, 2] = 0
+    async with cluster([doses[rank::3] for rank in range(3)], policy="strict") as running:
+        found = await running.data.cov()
+    assert np.isnan(found["c1", "c2"]) and "dominate" in found.withheld["c1"]["c2"]
+    assert found["c1", "c3"] == pytest.approx(np.cov(doses.T)[0, 2])
+
+
 async def test_a_histogram_has_fixed_edges_full_bins_and_no_extreme(shards):
     async with cluster(shards, policy="strict") as running:
         for bins in (20, [0, 1]):

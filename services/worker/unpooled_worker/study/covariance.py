@@ -50,6 +50,15 @@ def _page_sums(page: Page, slots: list[int], tops: Integers) -> list[Fixed]:
     return [part.fixed() for part in every]
 
 
+def _page_overlaps(page: Page, slots: list[int]) -> Integers:
+    """For each pair, the rows in which neither is 0 or missing. Only those add to its sum of products."""
+    counts = np.zeros((len(slots), len(slots)))
+    for chunk in chunks(page, slots, len(slots)):
+        used = (np.abs(chunk) > 0).astype(float)
+        counts += used @ used.T
+    return counts.astype(np.int64)
+
+
 @dataclass(frozen=True)
 class _Cleared:
     columns: Integers
@@ -91,6 +100,9 @@ def _screen(request: Covariance, job: Job) -> _Cleared:
         because(_of_parties(job, profile)[:, None] | one_party, OWN_FIGURES),
         because(lacked, LACKED),
     )
+    if rules.dominance < 1 and slots:
+        overlaps = job.pool.sum(sum(job.data.map(COLUMNS, _page_overlaps, slots), np.zeros_like(own)))
+        reasons = first(reasons, because((overlaps > 0) & (overlaps <= 2), "one or two rows dominate it"))
     if rules.min_count > 1:  # with a column of few levels, a covariance is a figure by group
         for at in np.flatnonzero(usable & screened.could_group).tolist():
             term = Term(column=job.data.agreed.columns.names[columns[at]])
