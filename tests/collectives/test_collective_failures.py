@@ -150,13 +150,16 @@ async def test_a_rank_that_computes_for_longer_than_the_ping_timeout_is_awaited(
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("size", [1, 1 << 21])
 async def test_cancelling_a_call_ends_the_run(size, masked):
+    async def go_on(comm):
+        for _ in range(2):  # the cancelled part may be at the tracker already, and finish the first
+            await comm.allreduce(np.ones(size), masked=masked)
+
     async with served() as settings:
         async with joined(settings) as comms:
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(comms[1].allreduce(np.ones(size), masked=masked), 0.05)
             await failures([comms[1].barrier()], UsageError, "cancelled")
-            others = [comm.allreduce(np.ones(size), masked=masked) for comm in comms[::2]]
-            await failures(others, PeerError, "rank 1 cancelled its call")
+            await failures(map(go_on, comms[::2]), PeerError, "rank 1 cancelled its call")
         await failures([comms[0].barrier()], UsageError, "closed")
         async with joined(settings) as comms:
             assert await each(comms, lambda comm: comm.allreduce(1)) == [3] * 3

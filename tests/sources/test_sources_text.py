@@ -133,6 +133,10 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         ("50\t10:30\n60\t9:45\n", {}, {"c1": [50, 60], "c2": ["10:30", "9:45"]}),
         ('"w" "n"\n"A, \\"B\\" C" 1\n"D ""E""" 2\n', {}, {"w": ['A, "B" C', 'D "E"'], "n": [1, 2]}),
         ('"w" "n"\n"1" "a b" 5\n"2" "c" 6\n', {}, {"c1": [1, 2], "w": ["a b", "c"], "n": [5, 6]}),
+        ('"w"\t"n"\n"a"\t"x"\t5\n"b"\t"y"\t6\n\n', {}, {"c1": ["a", "b"], "w": ["x", "y"], "n": [5, 6]}),
+        ('"age"\n"1" 50\n"2" 60\n', {}, {"c1": [1, 2], "age": [50, 60]}),
+        ('"Export"\n"w","n"\n"x",5\n', {}, {"w": ["x"], "n": [5]}),
+        ('"Export" "2024"\nw,n\nx,5\n', {}, {"w": ["x"], "n": [5]}),
         ('"ward"\n"Wing 1"\n"Wing 1"\n', {}, {"ward": ["Wing 1", "Wing 1"]}),
         ("a,b\n", {}, {"a": [], "b": []}),
         ("", {}, {}),
@@ -162,6 +166,11 @@ def test_small_files(tmp_path, text, stated, cells):
 )
 def test_text_with_spaces_that_reads_two_ways_is_refused(tmp_path, text, said):
     assert said in str(refusal(save(tmp_path, text, "data.txt")))
+
+
+def test_pairs_that_only_begin_like_times_are_libsvm(tmp_path):
+    path = save(tmp_path, "1 1:45 2:27 3:31 4:0.5\n0 1:12 2:20 3:33 4:2.5\n", "data.tsv")
+    assert Loaded(path).cells["c4"] == [0.5, 2.5]
 
 
 def test_columns_carry_what_is_known_of_them(tmp_path):

@@ -197,6 +197,14 @@ async def test_truth_values_and_numbers_as_text_pick_their_rows():
             await running.data.sum(columns="y", where={"ok": None})
 
 
+async def test_a_column_stated_as_text_keeps_the_case_of_its_truth_values(tmp_path):
+    (tmp_path / "data.csv").write_text("ok,y\nTrue,1\ntrue,2\nTrue,4\n")
+    (tmp_path / "data.toml").write_text('path = "data.csv"\ntypes = {ok = "text"}')
+    async with cluster([tmp_path / "data.toml"]) as running:
+        assert await running.data.sum(columns="y", where={"ok": "True"}) == 5
+        assert (await running.data.glm("y", "ok", reference={"ok": "True"})).reference == {"ok": "True"}
+
+
 @pytest.mark.parametrize("text", ["sex!=1", "sex == 1"])
 def test_an_operator_that_does_not_exist_is_answered_with_those_that_do(text):
     with pytest.raises(UsageError, match="expected COLUMN, COLUMN=A,B"):

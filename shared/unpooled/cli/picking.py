@@ -27,11 +27,6 @@ _SPAN = re.compile(r"\s*([-+]?\d[\d.e+-]*?)\.\.([-+]?\d[\d.e+-]*)\s*")
 _FORMS = "COLUMN, COLUMN=A,B, COLUMN=LOW..HIGH, COLUMN>=X (or >, <, <=) or COLUMN:EDGE,EDGE"
 
 
-def label(text: str) -> str:
-    """Truth values are read from a file in any letter case, and so they are here."""
-    return text.lower() if text.lower() in ("true", "false") else text
-
-
 def variable(text: str) -> Variable:
     """A name that holds one of < > = : , goes in double quotes."""
     if not (found := _TERM.fullmatch(text)) or re.match('[^"<>=:]*[!=]=', text):
@@ -44,9 +39,7 @@ def variable(text: str) -> Variable:
             return Bins(name, [*map(float, rest.split(","))])
         if sign == "=":
             span = _SPAN.fullmatch(rest)
-            return Event(
-                name, Range(*map(float, span.groups())) if span else [*map(label, names(rest) or [])]
-            )
+            return Event(name, Range(*map(float, span.groups())) if span else names(rest) or [])
         edge = float(rest) if sign in (">=", "<") else math.nextafter(float(rest), math.inf)
         return Event(name, Range(low=edge) if sign[0] == ">" else Range(high=edge))
     except ValueError:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unpooled.cli.asking import analysis_flags, ask, names, show
-from unpooled.cli.picking import ByFlag, WhereFlag, label, picked, variable, variables
+from unpooled.cli.picking import ByFlag, WhereFlag, picked, variable, variables
 from unpooled.cli.statistics import As, Columns, Files, numbers
 from unpooled.errors import UsageError
 from unpooled.requests import Family
@@ -113,7 +113,7 @@ def glm(
         "predictors": variables(predictors),
         "family": family,
         "nominal": names(nominal) or (),
-        "reference": {name: label(level) for name, level in (pair.split("=", 1) for pair in reference or ())},
+        "reference": dict(pair.split("=", 1) for pair in reference or ()),
         "confidence": confidence,
         "max_iterations": max_iterations,
     }

@@ -29,13 +29,24 @@ def find_dialect(job: Job, head: list[str]) -> tuple[str, Layout | None]:
     while head[skipped + len(lines) :] and not any(line.strip(PADDING + ",;") for line in lines):
         lines = head[skipped : skipped + 2 * len(lines)]
     separator = separator or _likeliest(job, lines)
-    layout = find_layout(job, rows := _rows(lines, separator, skipped))
-    is_from_r = separator == SPACES and _QUOTED_NAMES.fullmatch("".join(lines[:1]).strip())
-    if is_from_r and layout and layout.header and {len(row.cells) for row in rows[1:]} == {layout.width + 1}:
-        layout = Layout(["", *layout.header], layout.width + 1, layout.first_line)  # its row names have none
+    rows = _rows(lines, separator, skipped)
+    if _has_row_names(lines, rows):
+        rows[0].cells.insert(0, "")
+    layout = find_layout(job, rows)
     if layout and layout.width > 1:
         job.note("separator", SEPARATOR_NAMES.get(separator, repr(separator)))
     return separator, layout
+
+
+def _has_row_names(lines: list[str], rows: list[Row]) -> bool:
+    """As R writes them: quoted, and with no cell of their own in the header."""
+    records = [row.cells for row in rows[1:] if row.filled]
+    return (
+        all(line.startswith('"') for line in lines if line.strip(PADDING))
+        and any(cells[-1] for cells in records)
+        and {len(cells) for cells in records} == {len(rows[0].cells) + 1}
+        and (len(rows[0].cells) > 1 or all(cells[0].isdecimal() for cells in records))  # or it is a title
+    )
 
 
 def _nist_layout(head: list[str]) -> Layout | None:
@@ -55,7 +66,7 @@ def _nist_layout(head: list[str]) -> Layout | None:
 
 def _rows(lines: list[str], separator: str, skipped: int = 0) -> list[Row]:
     if separator == SPACES:
-        words, counts = words_of(strings(lines), quoted=True)
+        words, counts = words_of(strings([" ".join(line.split()) for line in lines]), quoted=True)
         rest = (word.strip(PADDING) for word in words.to_pylist())
         return [Row(at, [*islice(rest, count)], at) for at, count in enumerate(counts.tolist(), skipped + 1)]
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MOST_LINE_LENGTH))
@@ -74,7 +85,7 @@ def _likeliest(job: Job, lines: list[str]) -> str:
     is_name = not is_number(top) and not re.search("[,;\t|]", top)
     if is_name and "," in "".join(rest) and all(is_number(cell) or cell in DEFAULT_MISSING for cell in rest):
         return "\t"
-    if _QUOTED_NAMES.fullmatch(top):
+    if _QUOTED_NAMES.fullmatch(top) and all(" " in line for line in rest):
         return SPACES
     text = "".join(lines)
     scores = {}

@@ -23,7 +23,7 @@ from .streams import body
 
 _LABEL, _QID, _INDEX_0 = 0, 1, 2  # slots
 _PAIRS = re.compile(r"\s*(?P<label>[^\s:;]*)(?:(?:^|\s+)(?:qid|\d+):[^\s:,;]+)+\s*")
-_TIMES = re.compile(r"(?:\s*[012]?\d:[0-5]\d\b)+")
+_TIME = re.compile(r"(?<!\S)[012]?\d:[0-5]\d(?::[0-5]\d)?(?!\S)")
 
 
 def _sample(head: list[str]) -> list[str]:
@@ -35,7 +35,7 @@ def looks_like_libsvm(job: Job, head: list[str]) -> bool:
     found = [pairs for line in lines if (pairs := _PAIRS.fullmatch(line))]
     if 2 * len(found) < len(lines) or not any(all(map(is_number, p["label"].split(","))) for p in found):
         return False
-    if not all(_TIMES.fullmatch(pairs.string, pairs.end("label")) for pairs in found):
+    if any(":" in _TIME.sub("", line) for line in _sample(head) if not line[0].isalpha()):
         return True
     if _PAIRS.fullmatch(lines[0]) and not {".csv", ".tsv"} & {*map(str.lower, job.path.suffixes)}:
         fix = state('format = "libsvm" or format = "csv"')

@@ -159,6 +159,8 @@ def _variables(request: Glm, job: Job) -> list[Variable]:
 def _reference(request: Glm, variable: Variable, labels: list[Label]) -> int:
     for name, wanted in request.reference.items():
         if name_key(name) == name_key(variable.name):
+            if wanted not in labels and str(wanted).lower() in TRUTH:
+                wanted = str(wanted).lower()
             if not isinstance(labels[0], str):
                 with suppress(ValueError, OverflowError):
                     wanted = float(TRUTH.get(wanted, wanted))

@@ -63,7 +63,13 @@ def factor(job: Job, term: Term) -> Factor:
     if text and (term.range or term.edges):
         raise UsageError(f"the column {name!r} holds text, so it has no ranges or bins")
     if term.levels:
-        term = term.model_copy(update={"levels": tuple(_as_held(v, text, name) for v in term.levels)})
+        held = [_as_held(value, text, name) for value in term.levels]
+        if text and not is_party and any(map(_is_capitalised_truth, held)):
+            # A file's truth values are read in lower case, unless its column is stated as text.
+            as_written = any(map(_is_capitalised_truth, agreed.labels[column] or ()))
+            if not job.pool.any(np.array([as_written]))[0]:
+                held = [str(value).lower() if _is_capitalised_truth(value) else value for value in held]
+        term = term.model_copy(update={"levels": tuple(held)})
     slot, guarded = int(agreed.slots[column]), rules.min_count > 1
     declared = (rules.bins or {}).get(name_key(name)) if guarded and not text else None
 
@@ -88,9 +94,13 @@ def factor(job: Job, term: Term) -> Factor:
     return Factor(name, term, coder, values)
 
 
+def _is_capitalised_truth(label: Label) -> bool:
+    return label not in TRUTH and str(label).lower() in TRUTH
+
+
 def _as_held(value: Label, text: bool, name: str) -> Label:
     try:
-        return str(value) if text else float(TRUTH.get(value, value)) + 0.0
+        return str(value) if text else float(TRUTH.get(str(value).lower(), value)) + 0.0
     except (ValueError, OverflowError):
         raise UsageError(f"the column {name!r} holds numbers, and its condition does not") from None
 
