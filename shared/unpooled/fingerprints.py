@@ -26,7 +26,9 @@ def _tag(key: bytes, integers: NDArray[Any]) -> Words:
 def fingerprint(key: bytes, part: NDArray[Any], rank: int, world_size: int) -> Words:
     """Of a flat array of int64 or unsigned integers, whose sum over the ranks fits that type."""
     words = _tag(key, part) + (np.frombuffer(os.urandom(8), np.uint32) >> 32 - _BLUR_BITS)
-    return words if rank else words - _tag(key, np.zeros_like(part)) * np.uint64(world_size - 1)
+    if rank == world_size - 1:  # the first has a mask more to make
+        words -= _tag(key, np.zeros_like(part)) * np.uint64(rank)
+    return words
 
 
 def adds_up(key: bytes, total: NDArray[Any], fingerprints: Words, world_size: int) -> bool:

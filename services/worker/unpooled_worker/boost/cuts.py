@@ -90,7 +90,8 @@ def _present(page: Page, slots: Integers, hessians: Hessians | None) -> Integers
 
 def _ends(runs: Runs) -> Flags:
     """Which runs are the first of their column, and which the last."""
-    edges = np.diff(runs.groups, prepend=-1, append=-1) != 0
+    edges = np.zeros(len(runs.places) + 1, np.bool_)
+    edges[runs.starts] = True
     return np.array([edges[:-1], edges[1:]])
 
 
@@ -158,9 +159,8 @@ class Cutter:
 
     def _marked(self, runs: Runs, margins: Integers) -> Flags:
         """The runs that hold a quantile or the greatest value, and all of a column that has few."""
-        sizes = np.bincount(groups := runs.groups)
-        marked = (sizes <= self.max_bin + 1)[groups] | _ends(runs)[1]
-        before, starts = starts_of(runs.sums[:, -1]), starts_of(sizes)
+        before, sizes = starts_of(runs.sums[:, -1]), np.diff(starts := runs.starts)
+        marked = np.repeat(sizes <= self.max_bin + 1, sizes) | _ends(runs)[1]
         many, steps = np.flatnonzero(sizes > self.max_bin + 1), np.arange(1, self.max_bin)
         low, high = before[starts[many]] + margins[0, many], before[starts[many + 1]] - margins[1, many]
         ranks = low[:, None] + (high - low)[:, None] * steps // self.max_bin
@@ -176,7 +176,7 @@ class Cutter:
         low, high = values_of(last & _KEYS), values_of(runs.places[at] & _KEYS)
         cuts = np.where(last + 1 < runs.places[at], (low.astype(float) + high) / 2, low).astype(np.float32)
         held = holders((groups[at] << KEY_BITS) + keys_of(cuts))
-        before, starts = starts_of(runs.sums[:, 0]), starts_of(np.bincount(groups))
+        before, starts = starts_of(runs.sums[:, 0]), runs.starts
         floors, ceilings = before[starts[groups[at]]], before[starts[groups[at] + 1]]
         below = before[at] - held
         kept, previous = [], 0

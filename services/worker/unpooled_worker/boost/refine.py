@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.lazy import lazy
 from unpooled.pool import Pool
 from unpooled_worker.stats.sorted_scan import Integers
 
@@ -34,9 +35,14 @@ class Runs:
     shifts: Integers  # each has `1 << shift` keys
     sums: Integers  # (runs, lanes)
 
-    @property
+    @lazy
     def groups(self) -> Integers:
         return self.places >> KEY_BITS
+
+    @lazy
+    def starts(self) -> Integers:
+        """Where each group begins, and where the last one that has a run ends."""
+        return self.places.searchsorted(np.arange((self.places[-1:] >> KEY_BITS).sum() + 2) << KEY_BITS)
 
 
 def refine(
@@ -56,13 +62,13 @@ def refine(
         places = runs.places[live]
         own = count(places, shift, 1 << above - shift)
         pooled = pool.sum(own.astype(np.min_scalar_type(runs.sums[live].max())))
-        parents, digits = np.nonzero(pooled.any(axis=2))
-        places = np.concatenate([runs.places[~live], places[parents] + (digits << shift)])
-        order = np.argsort(places, kind="stable")
-        runs = Runs(
-            places[order],
-            np.concatenate([runs.shifts[~live], np.full(len(digits), shift)])[order],
-            np.concatenate([runs.sums[~live], pooled[parents, digits].astype(np.int64)]).take(order, axis=0),
-        )
-        live, above = choose(runs) & (runs.shifts == shift), shift
+        held = pooled.any(axis=2)
+        pieces = np.ones(len(live), np.int64)
+        pieces[live] = held.sum(axis=1)
+        old, cells = np.repeat(np.arange(len(live)), pieces), np.flatnonzero(held)
+        runs, split = Runs(runs.places[old], runs.shifts[old], runs.sums.take(old, axis=0)), live[old]
+        new = np.flatnonzero(split)
+        runs.places[new] += (cells & held.shape[1] - 1) << shift
+        runs.shifts[new], runs.sums[new] = shift, pooled.reshape(held.size, -1).take(cells, axis=0)
+        live, above = choose(runs) & split, shift
     return runs

@@ -99,11 +99,20 @@ def _group(nodes: Any, places: Any, members: Any, ends: Any) -> None:
 
 @inline
 def _add_row(cells: Any, lanes: int, cell: int, first: int, second: int) -> None:
-    if lanes == 2:
-        _add_pair(cells, 2 * np.int64(cell), first, second)
-    else:
-        _add_pair(cells, 3 * np.int64(cell), first, second)
-        cells[cell, 2] += 1
+    """`cells` is flat."""
+    _add_pair(cells, lanes * np.int64(cell), first, second)
+    if lanes == 3:
+        cells[np.uint64(3 * cell + 2)] += 1
+
+
+@inline
+def _add_four(into: Any, lanes: int, bins: Any, members: Any, pairs: Any) -> None:
+    for at in range(len(members)):
+        row, first, second = members[at], pairs[at, 0], pairs[at, 1]
+        _add_row(into[0], lanes, bins[0][row], first, second)
+        _add_row(into[1], lanes, bins[1][row], first, second)
+        _add_row(into[2], lanes, bins[2][row], first, second)
+        _add_row(into[3], lanes, bins[3][row], first, second)
 
 
 @inline
@@ -119,26 +128,25 @@ def _add_totals(histogram: Any, gradients: Any, members: Any) -> None:
 def _add_dense(bins: Any, starts: Any, gradients: Any, members: Any, ends: Any, histograms: Any) -> None:
     """Four features at a time: their cells fit the first cache, and share the loading of each row."""
     lanes, last = histograms.shape[2], len(bins) - 1
-    pairs, spare = np.empty((ends[-1], 2), np.int64), np.zeros((starts[-1] - starts[last], lanes), np.int64)
+    pairs, spare = np.empty((ends[-1], 2), np.int64), np.zeros((starts[-1] - starts[last]) * lanes, np.int64)
     for at in range(len(pairs)):
         pairs[at, 0], pairs[at, 1] = gradients[members[at], 0], gradients[members[at], 1]
-    for feature in range(0, len(bins), 4):
-        a, b = bins[feature], bins[min(feature + 1, last)]
-        c, d = bins[min(feature + 2, last)], bins[min(feature + 3, last)]
+    for at in range(0, len(bins), 4):
+        four = bins[at], bins[min(at + 1, last)], bins[min(at + 2, last)], bins[min(at + 3, last)]
         for place in range(len(ends)):
-            begin, end, histogram = ends[place - 1] if place else 0, ends[place], histograms[place]
-            if not feature:
-                _add_totals(histogram, gradients, members[begin:end])
-            into_a = histogram[starts[feature] :]
-            into_b = histogram[starts[feature + 1] :] if feature + 1 <= last else spare
-            into_c = histogram[starts[feature + 2] :] if feature + 2 <= last else spare
-            into_d = histogram[starts[feature + 3] :] if feature + 3 <= last else spare
-            for at in range(np.uint64(begin), np.uint64(end)):
-                row, first, second = members[at], pairs[at, 0], pairs[at, 1]
-                _add_row(into_a, lanes, a[row], first, second)
-                _add_row(into_b, lanes, b[row], first, second)
-                _add_row(into_c, lanes, c[row], first, second)
-                _add_row(into_d, lanes, d[row], first, second)
+            own, cells = slice(ends[place - 1] if place else 0, ends[place]), histograms[place].reshape(-1)
+            if not at:
+                _add_totals(histograms[place], gradients, members[own])
+            into = (
+                cells[starts[at] * lanes :],
+                cells[starts[at + 1] * lanes :] if at + 1 <= last else spare,
+                cells[starts[at + 2] * lanes :] if at + 2 <= last else spare,
+                cells[starts[at + 3] * lanes :] if at + 3 <= last else spare,
+            )
+            if lanes == 2:  # as a constant, which makes the loop a quarter faster
+                _add_four(into, 2, four, members[own], pairs[own])
+            else:
+                _add_four(into, 3, four, members[own], pairs[own])
 
 
 @kernel("u4[:] i8[:] i8[:] i8[:] i8[::] u4[:] i8[:] !i8[:::]")
@@ -147,11 +155,11 @@ def _add_sparse(
 ) -> None:
     for place in range(len(ends)):
         histogram, own = histograms[place], members[ends[place - 1] if place else 0 : ends[place]]
-        lanes = histogram.shape[1]
+        lanes, flat = histogram.shape[1], histogram.reshape(-1)
         _add_totals(histogram, gradients, own)
         for row in own:
             for at in range(rows[row], rows[row + 1]):
-                _add_row(histogram, lanes, cells[at], gradients[row, 0], gradients[row, 1])
+                _add_row(flat, lanes, cells[at], gradients[row, 0], gradients[row, 1])
         for feature in range(len(zeros) if len(own) else 0):  # what is not stored is 0
             for lane in range(lanes):
                 rest = histogram[-1, lane]

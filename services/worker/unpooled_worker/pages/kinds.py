@@ -40,7 +40,9 @@ def on_page(kind: Kind, folder: Path, number: int, function: Callable[..., T], *
 
 
 def starts_of(sizes: NDArray[Any]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, dtype=np.int64, out=starts[1:])
+    return starts
 
 
 def owners(starts: NDArray[np.int64]) -> NDArray[np.int32]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.pool import Pool
+from unpooled_worker.pages.kinds import starts_of
 
 from .sorted_scan import Floats, Integers, count_digits, flipped, rest_of_lone
 
@@ -60,9 +61,7 @@ def search(
         counts, rests = np.split(pool.sum(np.append(own, rests.view(own.dtype))), [own.size])
         firsts[lone] += rests.view(np.int64)
 
-        before = np.zeros(len(counts) + 1, np.int64)
-        np.cumsum(counts, dtype=np.int64, out=before[1:])
-        starts = (np.cumsum(new) - 1) << width
+        before, starts = starts_of(counts), (np.cumsum(new) - 1) << width
         places = left[live] + before[starts]
         cells = before.searchsorted(places, "right") - 1
         left[live], equal[live] = places - before[cells], counts[cells]
