@@ -14,6 +14,12 @@ from harness import free_port, started
 EXPRESSIONS = {
     "univar": "univar(X=X, types=matrix(1, 1, ncol(X)))",
     "sum": "as.matrix(sum(X))",
+    "sumsq": "as.matrix(sum(X^2))",
+    "min": "as.matrix(min(X))",
+    "max": "as.matrix(max(X))",
+    "mean": "as.matrix(mean(X))",
+    "var": "as.matrix(var(X))",
+    "std": "as.matrix(sd(X))",
     "sum per column": "colSums(X)",
     "sumsq per column": "colSums(X^2)",
     "min per column": "colMins(X)",
@@ -22,6 +28,12 @@ EXPRESSIONS = {
     "var per column": "colVars(X)",
     "std per column": "colSds(X)",
     "sum per row": "rowSums(X)",
+    "sumsq per row": "rowSums(X^2)",
+    "min per row": "rowMins(X)",
+    "max per row": "rowMaxs(X)",
+    "mean per row": "rowMeans(X)",
+    "var per row": "rowVars(X)",
+    "std per row": "rowSds(X)",
 }
 # SystemDS reorders and merges work within a block of statements, and an empty loop ends a block.
 _SCRIPT = """

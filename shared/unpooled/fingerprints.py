@@ -27,7 +27,7 @@ def fingerprint(key: bytes, part: NDArray[Any], rank: int, world_size: int) -> W
     """Of a flat array of int64 or unsigned integers, whose sum over the ranks fits that type."""
     words = _tag(key, part) + (np.frombuffer(os.urandom(8), np.uint32) >> 32 - _BLUR_BITS)
     if rank == world_size - 1:  # the first has a mask more to make
-        words -= _tag(key, np.zeros_like(part)) * np.uint64(rank)
+        words -= _tag(key, np.zeros(len(part), part.dtype)) * np.uint64(rank)
     return words
 
 
