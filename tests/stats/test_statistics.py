@@ -116,6 +116,16 @@ async def test_a_wide_table_gives_the_same_sheet_by_sheet(split, policy, monkeyp
     assert ("fewer than 11" in at_once) == (policy == "strict")
 
 
+async def test_under_strict_a_sparse_table_costs_by_its_entries(tmp_path):
+    chance, paths = np.random.default_rng(0), [tmp_path / f"{rank}.svm" for rank in range(3)]
+    for path in paths:
+        rows = chance.integers(1, 100, (200, 30)) + 100 * np.arange(30)
+        path.write_text("".join(f"0 {' '.join(f'{at}:{chance.normal()}' for at in row)}\n" for row in rows))
+    async with cluster(paths, policy="strict") as running:
+        assert (await running.data.sum(0)).withheld
+        assert running.federation.stats["sum per column"].bytes_by_party["p1"] < 400 * 3 * rows.size
+
+
 async def test_labels_are_matched_across_parties():
     chance = np.random.default_rng(0)
     labels = np.array([f"{'é' * (n % 5)}label {n}" for n in range(3000)])
