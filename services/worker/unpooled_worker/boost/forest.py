@@ -1,13 +1,14 @@
 """One round's trees, a tree for each class, as they grow and as they are released."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.errors import DataError
 from unpooled.requests import Boost
+from unpooled_worker.hashing import hashed
 from unpooled_worker.stats.sorted_scan import Floats, Integers
 
 from .bins import Index
@@ -104,17 +105,7 @@ class Forest:
         )
         for share, salt in draws:
             if share < 1:
-                lots = _hashed(request.seed, rounds, self.trees[nodes, None], salt[:, None], range(features))
+                lots = hashed(request.seed, rounds, self.trees[nodes, None], salt[:, None], range(features))
                 ranks = np.where(allowed, lots >> 1, 1 << 63).argsort(kind="stable").argsort()
                 allowed = ranks < max(1, int(np.float32(share) * np.float32(allowed[0].sum())))
         return allowed
-
-
-def _hashed(*parts: Any) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser over each part in turn; numpy's generators may change between releases."""
-    state = np.zeros(1, np.uint64)
-    for part in parts:
-        state = state + np.asarray(part).astype(np.uint64) + 0x9E3779B97F4A7C15
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            state = (state ^ state >> shift) * factor
-    return state

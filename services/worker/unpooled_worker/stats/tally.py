@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from unpooled.errors import MismatchError
 from unpooled.pool import Pool
+from unpooled_worker.hashing import hashed
 
 from .sorted_scan import Integers
 
@@ -26,13 +27,6 @@ def item_bits(most_count: int) -> int:
     return 64 - _CROWD_BITS - most_count.bit_length()
 
 
-def _mixed(words: Words) -> Words:
-    """SplitMix64's finaliser."""
-    words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(words ^ words >> 31, np.uint64)
-
-
 class _Table:
     """A cell sums the count, and the count times a checksum and times each integer of the item."""
 
@@ -43,13 +37,11 @@ class _Table:
 
     def entries(self, items: Words, counts: Words) -> tuple[Words, Words]:
         """What the items add to a cell, and a hash of each."""
-        hashes = np.full(len(counts), self._salt, np.uint64)
-        for row in items:
-            hashes = _mixed(hashes + row)
+        hashes = hashed(self._salt, *items)
         return np.vstack([np.ones_like(counts), hashes >> 64 - self._bits, items]) * counts, hashes
 
     def places(self, hashes: Words, part: int) -> Integers:
-        return (_mixed(hashes + part) % self._width).view(np.int64) + part * self._width
+        return (hashed(hashes + part) % self._width).view(np.int64) + part * self._width
 
     def add(self, entries: Words, hashes: Words) -> None:
         for part in range(_PARTS):
