@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.collectives import Array
+from unpooled.transport.collectives import Array
 
 METHODS = ["allreduce", "allgather", "broadcast", "barrier"]
 _HEAD = struct.Struct("<BQ")

@@ -11,7 +11,7 @@ import numpy as np
 
 import bare_sockets
 import unpooled
-from unpooled.collectives import Array
+from unpooled.transport.collectives import Array
 
 Caller = Callable[[str, Array], Awaitable[list[Array]]]
 RANK, WORLD_SIZE = int(os.environ["FEDERATED_RANK"]), int(os.environ["FEDERATED_WORLD_SIZE"])

@@ -11,11 +11,11 @@ from typing import Any
 import harness
 import unpooled
 from collectives import contender
+from unpooled.protocol.messages import Call, Join, Welcome
 from unpooled.settings import ClientSettings
-from unpooled.wire import fields
-from unpooled.wire.dial import dial
-from unpooled.wire.http2 import Connection, Pipe
-from unpooled.wire.messages import Call, Join, Welcome
+from unpooled.transport import fields
+from unpooled.transport.dial import dial
+from unpooled.transport.http2 import Connection, Pipe
 
 Tls = dict[str, str]
 

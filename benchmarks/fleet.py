@@ -12,7 +12,7 @@ import numpy as np
 
 from harness import TRACKER, free_port, started
 from unpooled import Dataset
-from unpooled.certificates import trial
+from unpooled.security.certificates import trial
 
 UNPOOLED = TRACKER[:-1]
 QUESTIONS: dict[str, Callable[[Dataset], Awaitable[Any]]] = {

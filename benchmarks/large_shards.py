@@ -15,7 +15,7 @@ import scipy.sparse
 
 import unpooled
 from harness import machine, megabytes, save_csv
-from unpooled.grid import Grid
+from unpooled.render.grid import Grid
 
 
 def dense(path, rows, columns):

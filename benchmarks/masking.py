@@ -16,12 +16,12 @@ import numpy as np
 import unpooled
 from harness import TRACKER, machine, serving, started
 from pooled_statistics import repeats
-from unpooled.grid import Grid
+from unpooled.render.grid import Grid
 
 MASKED = "from unpooled.cli.app import main; main()"
 PLAIN = f"""
-from unpooled.pool import MaskedPool
-masked = MaskedPool.sum  # sealing the outlines, once, needs it
+from unpooled.exact.pool import MaskedPool
+masked = MaskedPool.sum  # sealing the schemas, once, needs it
 MaskedPool.sum = lambda pool, part: pool.group.allreduce(part) if part.size else masked(pool, part)
 {MASKED}
 """

@@ -18,7 +18,7 @@ import numpy as np
 import systemds_federation
 import unpooled
 from harness import isolate, machine, save_csv
-from unpooled.grid import Grid
+from unpooled.render.grid import Grid
 
 AGGREGATES = {
     "sum": np.sum,

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import unpooled
-from unpooled.certificates import trial
+from unpooled.security.certificates import trial
 from unpooled_tracker.server import tracker
 from unpooled_tracker.settings import TrackerSettings
-from unpooled_worker.settings import WorkerSettings
-from unpooled_worker.worker import worker
+from unpooled_worker.service.settings import WorkerSettings
+from unpooled_worker.service.worker import worker
 
 
 def saved(folder, name, shard):

@@ -39,5 +39,5 @@ def test_the_tracker_and_the_sdk_load_none_of_the_workers_libraries():
         "print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "unpooled.federation" in loaded
+    assert "unpooled.client.federation" in loaded
     assert not loaded & {"numba", "pyarrow", "pandas", "distributed", "unpooled_worker"}

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from unpooled.errors import (
+from unpooled.protocol.errors import (
     AccessError,
     CollinearityError,
     ConvergenceError,
@@ -23,41 +23,41 @@ from unpooled.errors import (
 )
 
 if TYPE_CHECKING:
-    from unpooled.baseline import CrossTable, Table1
-    from unpooled.boosting import BoostedTrees
-    from unpooled.dataset import Dataset
-    from unpooled.distributions import Histograms, Matrix
-    from unpooled.federation import Federation, connect
-    from unpooled.groups import Groups
-    from unpooled.local_federation import local
-    from unpooled.rank import Communicator, communicator
-    from unpooled.regression import Regression
-    from unpooled.report import Report
-    from unpooled.results import Description, Values
-    from unpooled.terms import PARTY, Bins, Event, Range
+    from unpooled.analyses.boost import BoostedTrees
+    from unpooled.analyses.describe import Description, Values
+    from unpooled.analyses.glm import Regression
+    from unpooled.analyses.groups import Groups
+    from unpooled.analyses.histogram import Histograms, Matrix
+    from unpooled.analyses.report import Report
+    from unpooled.analyses.table1 import CrossTable, Table1
+    from unpooled.client.communicator import Communicator, communicator
+    from unpooled.client.dataset import Dataset
+    from unpooled.client.federation import Federation, connect
+    from unpooled.client.local import local
+    from unpooled.protocol.terms import PARTY, Bins, Event, Range
 
 # Imported on first use, so that a command starts without what it does not need.
 _LAZY = {
-    "Bins": "terms",
-    "BoostedTrees": "boosting",
-    "Communicator": "rank",
-    "CrossTable": "baseline",
-    "Dataset": "dataset",
-    "Description": "results",
-    "Event": "terms",
-    "Federation": "federation",
-    "Groups": "groups",
-    "Histograms": "distributions",
-    "Matrix": "distributions",
-    "PARTY": "terms",
-    "Range": "terms",
-    "Regression": "regression",
-    "Report": "report",
-    "Table1": "baseline",
-    "Values": "results",
-    "communicator": "rank",
-    "connect": "federation",
-    "local": "local_federation",
+    "Bins": "protocol.terms",
+    "BoostedTrees": "analyses.boost",
+    "Communicator": "client.communicator",
+    "CrossTable": "analyses.table1",
+    "Dataset": "client.dataset",
+    "Description": "analyses.describe",
+    "Event": "protocol.terms",
+    "Federation": "client.federation",
+    "Groups": "analyses.groups",
+    "Histograms": "analyses.histogram",
+    "Matrix": "analyses.histogram",
+    "PARTY": "protocol.terms",
+    "Range": "protocol.terms",
+    "Regression": "analyses.glm",
+    "Report": "analyses.report",
+    "Table1": "analyses.table1",
+    "Values": "analyses.describe",
+    "communicator": "client.communicator",
+    "connect": "client.federation",
+    "local": "client.local",
 }
 
 __all__ = [

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from unpooled.errors import SettingsError
+from unpooled.protocol.errors import SettingsError
 from unpooled.settings import Address
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, FilePath, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from unpooled.errors import SettingsError
+from unpooled.protocol.errors import SettingsError
 
 ABSENT_SECONDS = 60.0
 BUSY_SECONDS = 1800.0
-MOST_RANKS = 1024
+MAX_RANKS = 1024
 
 
 class Address(NamedTuple):
@@ -41,8 +41,8 @@ def parse_address(text: object) -> Address:
 
 HostPort = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
-WorldSize = Annotated[int, Field(ge=1, le=MOST_RANKS)]
-Rank = Annotated[int, Field(ge=0, lt=MOST_RANKS)]
+WorldSize = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
 
 
 class Settings(BaseSettings):

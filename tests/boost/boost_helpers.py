@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from conftest import unavailable
-from unpooled_worker.boost import training
-from unpooled_worker.pages.kinds import COLUMNS
+from unpooled_worker.analyses.boost import training
+from unpooled_worker.storage.kinds import COLUMNS
 
 LABELS = {
     "reg:squarederror": "amount",

@@ -11,7 +11,7 @@ from boost_helpers import FEATURES, LABELS, dealt, margins, matrix, peer, pooled
 
 from cluster import cluster
 from unpooled import LimitError
-from unpooled_worker.boost.cuts import Cutter
+from unpooled_worker.analyses.boost.cuts import CutFinder
 
 __all__ = ["margins"]
 METRICS = {
@@ -202,7 +202,7 @@ async def test_a_model_of_some_libsvm_columns_reads_the_whole_file(tmp_path, mar
 
 
 async def test_too_many_columns_for_the_memory_are_refused_before_the_search_for_cuts(tmp_path, monkeypatch):
-    monkeypatch.delattr(Cutter, "cut")
+    monkeypatch.delattr(CutFinder, "cut")
     (path := tmp_path / "wide.libsvm").write_text("1 1:1\n0 5000:1\n")
     async with cluster([path], memory_limit="4MB") as running:
         with pytest.raises(LimitError, match="MEMORY_LIMIT"):

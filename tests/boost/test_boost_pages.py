@@ -5,8 +5,8 @@ import pytest
 from boost_helpers import dealt, margins, peer, table, trees_of
 
 from cluster import cluster
-from unpooled_worker.boost import cuts, sample
-from unpooled_worker.pages.kinds import ROWS, owners
+from unpooled_worker.analyses.boost import cuts, sample
+from unpooled_worker.storage.kinds import ROWS, owners
 
 __all__ = ["margins"]
 
@@ -88,14 +88,14 @@ async def test_the_index_is_the_row_pages_binned_at_the_pooled_quantiles(sparse,
 
 
 async def test_approx_cuts_at_the_quantiles_weighted_by_each_rounds_hessians(samples, monkeypatch):
-    x, weights, cut = awkward(), [], cuts.Cutter.cut
+    x, weights, cut = awkward(), [], cuts.CutFinder.cut
     x[:, -1] = x[:, -1] > 0
 
     def watched(self, slots, hessians):
         weights.append(np.concatenate(list(self.data.map(ROWS, hessians.of))))
         return cut(self, slots, hessians)
 
-    monkeypatch.setattr(cuts.Cutter, "cut", watched)
+    monkeypatch.setattr(cuts.CutFinder, "cut", watched)
     async with cluster([x], page_values=4000) as running:
         model = await running.data.boost(
             "c7", objective="binary:logistic", tree_method="approx", trees=3, max_bin=32

@@ -7,9 +7,9 @@ from boost_helpers import ALLOWED, FEATURES, LABELS, dealt, matrix, pooled, scor
 
 from cluster import cluster
 from unpooled import PolicyError, StorageError
-from unpooled_worker import audit, lanes
-from unpooled_worker.boost.bins import Bins
-from unpooled_worker.boost.splits import Terms, best_splits
+from unpooled_worker.analyses.boost.bins import FeatureBins
+from unpooled_worker.analyses.boost.splits import Terms, best_splits
+from unpooled_worker.service import audit, streams
 
 
 async def test_one_strict_party_refuses_and_says_how_to_allow_it():
@@ -105,7 +105,7 @@ async def test_a_column_of_names_lets_no_name_out():
     [[-5, 5, None], [-5, 5, None, 0], [-5, 5, None, 4], [-5, -4, 5, 9, None], [-5, None, 5, 6, 0]],
 )
 def test_one_row_does_not_decide_its_own_side(means, onehot, threshold):
-    bins = Bins(np.array([True]), np.array([len(means)]), np.zeros(0, np.float32), np.array([False]))
+    bins = FeatureBins(np.array([True]), np.array([len(means)]), np.zeros(0, np.float32), np.array([False]))
     terms, sides = Terms(1, 1, 1, 0, np.inf, 1, 0, 11, onehot, threshold), []
     for own in (-5, 5):
         cells = [
@@ -118,7 +118,7 @@ def test_one_row_does_not_decide_its_own_side(means, onehot, threshold):
 
 
 async def test_progress_shows_only_metrics_that_every_party_has_logged(monkeypatch):
-    monkeypatch.setattr(lanes, "_PROGRESS_SECONDS", -1)
+    monkeypatch.setattr(streams, "_PROGRESS_SECONDS", -1)
     logged, told, write = {}, set(), audit.AuditLog.write
 
     def failing(self, event, **facts):

@@ -15,7 +15,7 @@ from boost_helpers import FEATURES, dealt, matrix, peer, pooled, score, table, t
 
 from cluster import cluster
 from unpooled import DataError, LimitError, PeerError, UsageError
-from unpooled_worker.boost import checkpoints, training
+from unpooled_worker.analyses.boost import checkpoints, training
 
 
 @pytest.mark.parametrize("metric", ["logloss", "auc"])
@@ -54,7 +54,7 @@ async def test_a_run_that_loses_a_party_goes_on_from_its_last_tree(method, monke
         await lost.wait()
         # The connection breaks, and the worker that comes back has only what is on its disk.
         running.workers[1]._draining = True
-        connection = running.workers[1]._enlistment.pipe.connection
+        connection = running.workers[1]._presence.pipe.connection
         connection.abort("cut")
         await connection.lost
         back.set()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import harness
 import unpooled
+from unpooled.protocol.messages import Join, Welcome
 from unpooled.settings import ClientSettings
-from unpooled.wire.dial import dial
-from unpooled.wire.messages import Join, Welcome
+from unpooled.transport.dial import dial
 from unpooled_tracker.server import tracker
 from unpooled_tracker.settings import TrackerSettings
 

@@ -11,8 +11,8 @@ from collective_helpers import cuttable, each, failures, joined, raw_rank, serve
 
 import harness
 from unpooled import DeadlineError, LinkError, MismatchError, PeerError, UsageError
-from unpooled.wire.http2 import STREAM_WINDOW
-from unpooled.wire.messages import CHUNK_BYTES, Call
+from unpooled.protocol.messages import CHUNK_BYTES, Call
+from unpooled.transport.http2 import STREAM_WINDOW
 
 ONES = np.ones(4)
 WAITING_RANK = """

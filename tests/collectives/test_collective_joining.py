@@ -10,7 +10,7 @@ from collective_helpers import certificates, cuttable, each, failures, joined, s
 import harness
 import unpooled
 from unpooled import AccessError, LimitError, LinkError, MembershipError, SettingsError
-from unpooled.wire.dial import backoff
+from unpooled.transport.dial import backoff
 from unpooled_tracker import collect
 
 
@@ -61,7 +61,7 @@ async def test_ranks_are_assigned_or_refused():
 
 
 async def test_the_number_of_runs_is_bounded(monkeypatch):
-    monkeypatch.setattr(collect, "MOST_RUNS", 1)
+    monkeypatch.setattr(collect, "MAX_RUNS", 1)
     async with served() as settings:
         async with joined(settings, [0]):
             await failures([join(settings, task_id="other")], LimitError, "limit of 1 runs")

@@ -10,7 +10,7 @@ import pytest
 from collective_helpers import each, failures, joined, served, world
 
 import unpooled
-from unpooled.wire.messages import CHUNK_BYTES
+from unpooled.protocol.messages import CHUNK_BYTES
 from unpooled_tracker import collect
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unpooled import DeadlineError, LimitError, LinkError, UsageError
-from unpooled.wire import fields, frames
-from unpooled.wire.http2 import CLIENT_STREAM_WINDOW, CONNECTION_WINDOW, STREAM_WINDOW, Server
+from unpooled.transport import fields, frames
+from unpooled.transport.http2 import CLIENT_STREAM_WINDOW, CONNECTION_WINDOW, STREAM_WINDOW, Server
 
 SIZES = st.sampled_from([0, 1, 9, 4087, 40_000, (80 << 10) - 9, 300_000])
 

@@ -12,12 +12,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from unpooled import certificates
-from unpooled.census import census
-from unpooled.certificates import Authority
+from unpooled.protocol.messages import Hello, Welcome
+from unpooled.security import certificates
+from unpooled.security.certificates import Authority
 from unpooled.settings import ClientSettings
-from unpooled.wire.dial import dial
-from unpooled.wire.messages import Hello, Welcome
+from unpooled.transport.dial import dial
+from unpooled.transport.status import ask_status
 from unpooled_tracker.server import tracker
 from unpooled_tracker.settings import TrackerSettings
 
@@ -47,8 +47,8 @@ class Federation(AsyncExitStack):
         self.callback(line.close)
         return line
 
-    async def census(self, name, **more):
-        return await census(await self.dial(name, **more))
+    async def status(self, name, **more):
+        return await ask_status(await self.dial(name, **more))
 
     async def open(self, name, method, head, reply=Welcome):
         link = await (await self.dial(name)).call(method)
@@ -56,8 +56,8 @@ class Federation(AsyncExitStack):
         await link.opening(reply)
         return link
 
-    async def enlist(self, name, **hello):
-        return await self.open(name, "Enlist", Hello(**{"version": "1.2", "datasets": ["heart"], **hello}))
+    async def connect(self, name, **hello):
+        return await self.open(name, "Connect", Hello(**{"version": "1.2", "datasets": ["heart"], **hello}))
 
     def enrol(self, name, role, *, expired=False, **terms):
         home = self.folder / name

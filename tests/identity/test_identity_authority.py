@@ -13,12 +13,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from identity_helpers import PEM, trial_federation
 
-from unpooled import MembershipError, StorageError, UsageError, certificates
-from unpooled.certificates import Authority
+from unpooled import MembershipError, StorageError, UsageError
 from unpooled.cli.certs import certs
-from unpooled.identity import Member
+from unpooled.security import certificates
+from unpooled.security.certificates import Authority
+from unpooled.security.identity import Member
 from unpooled.settings import ClientSettings
-from unpooled.wire import tls
+from unpooled.transport import tls
 from unpooled_tracker.settings import TrackerSettings
 
 federation = pytest.fixture(trial_federation)

@@ -4,9 +4,10 @@ import json
 import pytest
 from identity_helpers import command, trial_federation
 
-from unpooled import DeadlineError, LinkError, certificates
-from unpooled.census import census
-from unpooled.diagnosis import examine
+from unpooled import DeadlineError, LinkError
+from unpooled.client.diagnosis import examine
+from unpooled.security import certificates
+from unpooled.transport.status import ask_status
 from unpooled_tracker import parties
 from unpooled_tracker.probe import probe
 from unpooled_tracker.settings import TrackerSettings
@@ -24,7 +25,7 @@ async def fails(federation, name, step, *phrases, **more):
     *passed, last = await findings(federation, name, **more)
     assert (last.verdict, last.step) == ("FAIL", step), last
     assert [finding.step for finding in passed] == STEPS[: STEPS.index(step)]
-    assert all(phrase in f"{last.text} {last.mend}" for phrase in phrases), last
+    assert all(phrase in f"{last.text} {last.fix}" for phrase in phrases), last
 
 
 async def test_a_party_before_and_after_its_worker_starts(federation, tmp_path):
@@ -35,15 +36,15 @@ async def test_a_party_before_and_after_its_worker_starts(federation, tmp_path):
     assert code == 0, output
     assert [line.split()[:2] for line in output.splitlines() if line[0] != " "] == [["ok", s] for s in STEPS]
     assert " ".join(output.split()).endswith("heart has 3 rows and 2 columns; copy has 3 rows and 2 columns")
-    worker = await federation.enlist("north")
+    worker = await federation.connect("north")
     assert [finding.verdict for finding in await findings(federation, "north")] == ["ok"] * 6 + ["skip"]
     assert await worker.pipe.connection.alive()
 
 
-async def test_a_failure_exits_with_a_mend(federation):
+async def test_a_failure_exits_with_a_fix(federation):
     code, output = await command("doctor")
     assert code == 1
-    assert output.startswith("FAIL  settings    FEDERATED_SERVER_ADDRESS: is not set\n      to mend ")
+    assert output.startswith("FAIL  settings    FEDERATED_SERVER_ADDRESS: is not set\n      to fix  ")
 
 
 async def test_settings(federation):
@@ -115,7 +116,7 @@ async def test_what_does_not_apply_is_skipped(federation):
     await federation.start()
     assert [finding.verdict for finding in await findings(federation, "shared")] == ["ok"] * 6 + ["skip"]
     await federation.start(None, world_size=1)
-    await federation.enlist(None, party="north")
+    await federation.connect(None, party="north")
     skipped = {finding.step: finding.verdict for finding in await findings(federation, None)}
     assert skipped == dict.fromkeys(STEPS, "ok") | {"TLS": "skip", "identity": "skip"}
     await fails(federation, None, "identity", "'north' is connected with rank 0", party="south", rank=0)
@@ -138,16 +139,16 @@ async def test_data_at_a_party(federation, tmp_path):
 
 async def test_data_for_an_analyst(federation):
     await federation.start()
-    await federation.enlist("north", datasets=["heart", "lung"])
+    await federation.connect("north", datasets=["heart", "lung"])
     await fails(federation, "analyst", "data", "not connected: rank 1")
-    await federation.enlist("south")
+    await federation.connect("south")
     await fails(federation, "analyst", "data", "'lung' is not served by south")
 
 
 async def test_status(federation):
     await federation.start()
     datasets = [letter * 64 for letter in "xyz"]
-    await federation.enlist("south", version="[red]\x1b[2J", datasets=datasets)
+    await federation.connect("south", version="[red]\x1b[2J", datasets=datasets)
     settings = federation.settings("analyst")
     (code, table), (_, text) = await asyncio.gather(
         command("status", settings=settings), command("status", "--format", "json", settings=settings)
@@ -162,15 +163,15 @@ async def test_status(federation):
     assert 0 < south["round_trip_ms"] < 5000
 
 
-async def test_a_census_can_wait_for_every_party(federation):
+async def test_status_can_wait_for_every_party(federation):
     await federation.start()
-    await federation.enlist("north")
+    await federation.connect("north")
     line, told = await federation.dial("analyst"), asyncio.Queue()
     with pytest.raises(DeadlineError, match="missing: rank 1"):
-        await census(line, wait=True, timeout=0.05)
-    waiting = asyncio.create_task(census(line, wait=True, timeout=60, progress=told.put_nowait))
+        await ask_status(line, wait=True, timeout=0.05)
+    waiting = asyncio.create_task(ask_status(line, wait=True, timeout=60, progress=told.put_nowait))
     assert (await told.get()).text == "waiting for rank 1"
-    await federation.enlist("south")
+    await federation.connect("south")
     assert [party.name for party in (await asyncio.wait_for(waiting, 5)).parties] == ["north", "south"]
 
 

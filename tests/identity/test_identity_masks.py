@@ -9,11 +9,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from identity_helpers import trial_federation
 
 from unpooled import AccessError
-from unpooled.collectives import BlockingGroup, Group
-from unpooled.identity import Credentials
-from unpooled.pool import MaskedPool, Offer
+from unpooled.exact.pool import MaskedPool, Offer
+from unpooled.protocol.messages import Join, Signed
+from unpooled.security.identity import Credentials
 from unpooled.settings import ClientSettings
-from unpooled.wire.messages import Join, Signed
+from unpooled.transport.collectives import BlockingGroup, Group
 
 federation = pytest.fixture(trial_federation)
 

@@ -8,18 +8,19 @@ import pytest
 from identity_helpers import trial_federation
 
 import unpooled
-from unpooled import AccessError, LinkError, SettingsError, certificates
-from unpooled.identity import Member
+from unpooled import AccessError, LinkError, SettingsError
+from unpooled.protocol.messages import Answer, Ask, AskStatus, Hello, Join, Signed, Status, Welcome
+from unpooled.security import certificates
+from unpooled.security.identity import Member
 from unpooled.settings import ClientSettings
-from unpooled.wire.messages import Answer, Ask, Census, Hello, Join, Signed, Status, Welcome
 from unpooled_tracker.settings import TrackerSettings
 
 federation = pytest.fixture(trial_federation)
 
 CALLS = {
-    "Enlist": (Hello(version="1", datasets=[]), Welcome),
+    "Connect": (Hello(version="1", datasets=[]), Welcome),
     "Collect": (Join(), Welcome),
-    "Census": (Census(), Status),
+    "Status": (AskStatus(), Status),
     "Ask": (Ask(request=Signed(text="{}")), Answer),
 }
 
@@ -38,24 +39,24 @@ async def test_an_unknown_or_expired_certificate_is_refused(federation):
     await federation.start()
     for name in ("unknown", "expired"):
         with pytest.raises(AccessError, match="unknown or expired"):
-            await federation.census(name)
-    assert (await federation.census("north")).world_size == 2
+            await federation.status(name)
+    assert (await federation.status("north")).world_size == 2
 
 
 async def test_revocation_cuts_off_one_member_and_no_other(federation):
     await federation.start()
-    north, south = await federation.enlist("north"), await federation.enlist("south")
+    north, south = await federation.connect("north"), await federation.connect("south")
     crl = Path(federation.files["tracker"]["crl_path"])
     older = crl.read_bytes()
     federation.revoke("north")
     with pytest.raises(AccessError, match="'north' is revoked"):
-        await federation.enlist("north")
+        await federation.connect("north")
     crl.write_bytes(older)
     await asyncio.wait_for(north.pipe.connection.lost, 10)
     assert await south.pipe.connection.alive()
     federation.enrol("heir", "party", rank=0)
-    await federation.enlist("heir")
-    assert [party.name for party in (await federation.census("analyst")).parties] == ["heir", "south"]
+    await federation.connect("heir")
+    assert [party.name for party in (await federation.status("analyst")).parties] == ["heir", "south"]
 
 
 async def test_renewal_changes_one_member_and_revocation_takes_both_its_certificates(federation, tmp_path):
@@ -70,7 +71,7 @@ async def test_renewal_changes_one_member_and_revocation_takes_both_its_certific
     federation.revoke("north")
     for name in ("north", "fresh"):
         with pytest.raises(AccessError, match="revoked"):
-            await federation.census(name)
+            await federation.status(name)
 
 
 async def test_a_revocation_list_that_is_not_the_authoritys_lets_nobody_in(federation, tmp_path):
@@ -78,16 +79,16 @@ async def test_a_revocation_list_that_is_not_the_authoritys_lets_nobody_in(feder
     foreign = certificates.Authority.create(tmp_path / "foreign", "trial")
     shutil.copy(foreign.folder / "revoked.pem", federation.files["tracker"]["crl_path"])
     with pytest.raises(SettingsError, match=r"FEDERATED_CRL_PATH.*did not sign it"):
-        await federation.census("analyst")
+        await federation.status("analyst")
 
 
 @pytest.mark.parametrize(
     ("name", "method"),
     [
         ("analyst", "Collect"),
-        ("analyst", "Enlist"),
+        ("analyst", "Connect"),
         ("north", "Ask"),
-        *((name, method) for name in ("shared", "forged") for method in ("Enlist", "Census", "Ask")),
+        *((name, method) for name in ("shared", "forged") for method in ("Connect", "Status", "Ask")),
         *(("tracker as client", method) for method in CALLS),
     ],
 )
@@ -114,13 +115,13 @@ async def test_a_trusted_certificate_with_no_role_gets_plain_collectives(federat
 async def test_a_party_cannot_take_anothers_name_or_rank(federation):
     await federation.start()
     with pytest.raises(AccessError, match="may not take the name 'south'"):
-        await federation.enlist("north", party="south")
+        await federation.connect("north", party="south")
     with pytest.raises(AccessError, match="may not take rank 1"):
-        await federation.enlist("north", rank=1)
+        await federation.connect("north", rank=1)
     with pytest.raises(AccessError, match="may not take rank 1"):
         await federation.open("north", "Collect", Join(rank=1))
-    await federation.enlist("south")
-    assert [party.name for party in (await federation.census("north")).parties] == [None, "south"]
+    await federation.connect("south")
+    assert [party.name for party in (await federation.status("north")).parties] == [None, "south"]
 
 
 async def test_a_member_named_like_the_host_cannot_pose_as_the_tracker(federation):

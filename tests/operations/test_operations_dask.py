@@ -20,9 +20,9 @@ from cluster import cluster
 from fleet import QUESTIONS, bits
 from harness import free_port
 from unpooled import DataError, SettingsError, StorageError
-from unpooled_worker.dask_engine import DaskEngine
-from unpooled_worker.settings import WorkerSettings
-from unpooled_worker.worker import Worker
+from unpooled_worker.service.settings import WorkerSettings
+from unpooled_worker.service.worker import Worker
+from unpooled_worker.storage.dask_engine import DaskEngine
 
 LOOPBACK = {
     "host": "127.0.0.1",
@@ -125,7 +125,7 @@ def test_folders_that_are_not_shared_are_named(dask, tmp_path, monkeypatch):
 
 
 def test_another_release_is_refused(dask, tmp_path, monkeypatch):
-    monkeypatch.setattr("unpooled_worker.dask_engine.VERSION", "9.9")
+    monkeypatch.setattr("unpooled_worker.storage.dask_engine.VERSION", "9.9")
     with pytest.raises(StorageError, match=r"need unpooled 9\.9"):
         run_on(dask.scheduler.address, tmp_path, int)
 
@@ -167,7 +167,7 @@ async def test_a_scheduler_that_is_absent_empty_or_lost_is_named_and_the_worker_
 async def test_a_port_that_is_no_scheduler_is_named_and_leaks_no_thread(
     tmp_path, monkeypatch, scheme, greeting, message
 ):
-    monkeypatch.setattr("unpooled_worker.dask_engine._RECOUNT_SECONDS", 0)
+    monkeypatch.setattr("unpooled_worker.storage.dask_engine._RECOUNT_SECONDS", 0)
     callers = []
 
     def greet(_, writer):

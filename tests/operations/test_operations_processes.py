@@ -14,7 +14,8 @@ from staging import until
 import faults
 import unpooled
 from fleet import UNPOOLED, fleet
-from unpooled_worker import pulse
+from unpooled_worker.cli.pulse import pulse
+from unpooled_worker.service import heartbeat
 
 
 async def test_the_short_fault_run():
@@ -64,19 +65,19 @@ async def test_a_worker_waits_for_its_tracker_with_a_pulse_and_no_port_and_logs_
 
 def test_a_stale_or_absent_pulse_fails(tmp_path):
     with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: no worker"):
-        pulse.pulse(tmp_path / "pulse")
+        pulse(tmp_path / "pulse")
     with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: cannot write"):
-        pulse.beat(tmp_path / "absent" / "pulse", "enlisted")
-    pulse.beat(tmp_path / "pulse", "enlisted")
-    os.utime(tmp_path / "pulse", (0, time.time() - pulse.STALE_SECONDS - 1))
+        heartbeat.beat(tmp_path / "absent" / "pulse", "enlisted")
+    heartbeat.beat(tmp_path / "pulse", "enlisted")
+    os.utime(tmp_path / "pulse", (0, time.time() - heartbeat.STALE_SECONDS - 1))
     with pytest.raises(unpooled.DeadlineError, match="no pulse"):
-        pulse.pulse(tmp_path / "pulse")
+        pulse(tmp_path / "pulse")
 
 
 def test_a_pulse_path_that_is_unset_or_a_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: set it"):
-        pulse.pulse()
+        pulse()
     with pytest.raises(unpooled.SettingsError, match="FEDERATED_PULSE_PATH: cannot write"):
-        pulse.beat(Path(), "enlisted")
+        heartbeat.beat(Path(), "enlisted")
     assert not list(tmp_path.iterdir())

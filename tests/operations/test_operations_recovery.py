@@ -13,8 +13,8 @@ from unpooled import DeadlineError, LinkError, MembershipError, PeerError
 from unpooled_tracker.roster import Roster
 from unpooled_tracker.server import tracker
 from unpooled_tracker.settings import TrackerSettings
-from unpooled_worker.lanes import LANES
-from unpooled_worker.worker import worker
+from unpooled_worker.service.streams import MAX_REQUESTS
+from unpooled_worker.service.worker import worker
 
 
 def another_tracker(**settings):
@@ -77,13 +77,13 @@ async def test_a_request_is_asked_again_when_the_analysts_link_breaks():
         assert sorted(entry["event"] for entry in running.audit(0)) == ["failed", "released", "started"]
 
 
-async def test_cancelling_stops_the_work_and_frees_the_lanes():
+async def test_cancelling_stops_the_work_and_frees_the_streams():
     async with staged() as running:
-        for _ in range(LANES + 1):
+        for _ in range(MAX_REQUESTS + 1):
             hold = Hold(running.workers[2])
             (await hold.ask(running.federation)).cancel()
             await hold.stopped.wait()
-        await until(lambda: all(len(running.audit(rank)) > LANES for rank in range(3)))
+        await until(lambda: all(len(running.audit(rank)) > MAX_REQUESTS for rank in range(3)))
         assert "released" not in {entry["event"] for rank in range(3) for entry in running.audit(rank)}
         assert running.audit(2)[1]["reason"] == "the analyst cancelled the request"
         assert await running.data.sum() == TOTAL
@@ -97,7 +97,10 @@ async def test_a_long_request_blocks_no_short_one_of_any_analyst():
             await stack.enter_async_context(unpooled.connect(server_address=running.address)) for _ in "ab"
         ]
         datasets = [running.data, *[await other.dataset("data") for other in others]]
-        assert await asyncio.gather(*(data.sum() for data in datasets * LANES)) == [TOTAL] * 3 * LANES
+        assert (
+            await asyncio.gather(*(data.sum() for data in datasets * MAX_REQUESTS))
+            == [TOTAL] * 3 * MAX_REQUESTS
+        )
         assert not asking.done()
         hold.go.set()
         assert await asking == TOTAL
@@ -105,7 +108,7 @@ async def test_a_long_request_blocks_no_short_one_of_any_analyst():
 
 async def test_requests_of_many_rounds_interleave():
     async with staged() as running:
-        asked = [running.data.describe(nominal="c1") for _ in range(LANES)]
+        asked = [running.data.describe(nominal="c1") for _ in range(MAX_REQUESTS)]
         first, *others = (answer.to_dict() for answer in await asyncio.gather(*asked))
         assert first["rows"] == 9 and all(other == first for other in others)
 
@@ -126,7 +129,7 @@ async def test_work_that_cannot_be_stopped_does_not_keep_a_worker_from_returning
 
 
 async def test_a_stopping_worker_finishes_its_request_and_takes_no_other(monkeypatch):
-    monkeypatch.setattr("unpooled_worker.worker.DRAIN_SECONDS", 120)
+    monkeypatch.setattr("unpooled_worker.service.worker.DRAIN_SECONDS", 120)
     async with staged() as running:
         hold = Hold(running.workers[1])
         asking = await hold.ask(running.federation)
@@ -142,7 +145,7 @@ async def test_a_stopping_worker_finishes_its_request_and_takes_no_other(monkeyp
 
 
 async def test_a_stopping_worker_gives_up_on_a_long_request(monkeypatch):
-    monkeypatch.setattr("unpooled_worker.worker.DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr("unpooled_worker.service.worker.DRAIN_SECONDS", 0.05)
     async with staged() as running:
         asking = await Hold(running.workers[1]).ask(running.federation)
         await running.stop(1)
@@ -235,12 +238,12 @@ async def test_a_newcomer_does_not_displace_a_live_party(changes, message):
 
 def test_what_a_party_can_claim():
     roster = Roster(3)
-    assert roster.enlist(None, None) == ("party0", 0)
+    assert roster.connect(None, None) == ("party0", 0)
     assert roster.claim(None, None, 0) == 0  # lent
     assert roster.claim("a", None, 7) is None  # from a larger federation
-    assert roster.enlist("a", roster.claim("a", None, 2)) == ("a", 2)
+    assert roster.connect("a", roster.claim("a", None, 2)) == ("a", 2)
     assert roster.claim("b", None, 2) is None
-    assert roster.enlist("b", None) == ("b", 1)
+    assert roster.connect("b", None) == ("b", 1)
     assert roster.claim(None, None, 0) is None  # all have met, so nothing is lent
     for rank in range(3):
         roster.leave(rank)

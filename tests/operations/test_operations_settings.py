@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from unpooled.settings import ClientSettings, CommunicatorSettings
 from unpooled_tracker.settings import TrackerSettings
-from unpooled_worker.settings import WorkerSettings
+from unpooled_worker.service.settings import WorkerSettings
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = {

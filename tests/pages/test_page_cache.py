@@ -16,10 +16,10 @@ import scipy.sparse
 
 import unpooled
 from cluster import cluster
-from unpooled_worker.engine import Engine
-from unpooled_worker.pages.cache import CachedSource
-from unpooled_worker.pages.kinds import COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS
 from unpooled_worker.sources import Source
+from unpooled_worker.storage.cache import CachedSource
+from unpooled_worker.storage.engine import Engine
+from unpooled_worker.storage.kinds import COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS
 
 KINDS = (COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS)
 
@@ -195,8 +195,8 @@ def test_a_build_killed_halfway_is_done_again(tmp_path):
     path = saved(tmp_path, table())
     program = f"""
 import os, pathlib, sys
-from unpooled_worker.engine import Engine
-from unpooled_worker.pages.cache import CachedSource
+from unpooled_worker.storage.engine import Engine
+from unpooled_worker.storage.cache import CachedSource
 from unpooled_worker.sources import Source
 def die(event, facts):
     if event == "os.rename" and str(facts[1]).endswith("columns.000004"):
@@ -250,7 +250,7 @@ def test_the_pages_of_a_deleted_or_long_unused_source_go(tmp_path):
     assert {serve("new.csv"), kept} == set(deleted.parent.iterdir())
 
 
-async def test_a_mended_file_is_served_without_a_restart():
+async def test_a_fixed_file_is_served_without_a_restart():
     async with cluster(["a\n1\n2\nx\n"]) as running:
         with pytest.raises(unpooled.DataError, match="line 4"):
             await running.data.sum()
@@ -287,7 +287,7 @@ def test_a_load_that_stands_still_ends_the_request(tmp_path, monkeypatch):
         home = source.current(unwatched).pages.folder.parent
     with cached(path) as source:
         with filelock.FileLock(home / "lock"), monkeypatch.context() as patch:
-            patch.setattr("unpooled_worker.pages.cache.BUSY_SECONDS", 0.1)
+            patch.setattr("unpooled_worker.storage.cache.BUSY_SECONDS", 0.1)
             with pytest.raises(unpooled.StorageError, match=r"table\.csv has not advanced"):
                 source.current(unwatched)
         np.testing.assert_array_equal(matrix(source.current(unwatched)), table())

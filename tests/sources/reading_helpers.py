@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from unpooled.errors import DataError
+from unpooled.protocol.errors import DataError
 from unpooled_worker.sources import Source, read
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from reading_helpers import describe, save
 
-from unpooled.errors import DataError
-from unpooled_worker.inspection import inspect
+from unpooled.protocol.errors import DataError
+from unpooled_worker.cli.inspection import inspect
 
 
 def report(capsys, path):

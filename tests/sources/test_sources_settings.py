@@ -5,7 +5,7 @@ import pickle
 import pytest
 from reading_helpers import Loaded, describe, refusal, save
 
-from unpooled.errors import DataError, SettingsError
+from unpooled.protocol.errors import DataError, SettingsError
 from unpooled_worker.sources import Source, read
 
 

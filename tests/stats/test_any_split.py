@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from pooled import exact_moments, exact_sum
 
 from cluster import cluster
-from unpooled.fixed import Fixed, limb_range
+from unpooled.exact.fixed import Fixed, limb_range
 
 STATISTICS = ("sum", "sumsq", "count", "min", "max", "mean", "var", "std")
 CELLS = st.one_of(st.floats(), st.floats(-9, 9), st.sampled_from([0.0, -0.0, 1, 1e17, -1e17, 5e-324, np.nan]))

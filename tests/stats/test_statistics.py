@@ -111,7 +111,7 @@ async def test_a_wide_table_gives_the_same_sheet_by_sheet(split, policy, monkeyp
 
     async with cluster(shards(table, split, 3), split=split, policy=policy) as running:
         at_once = await answers(running.data)
-        monkeypatch.setattr("unpooled_worker.stats.tables.SHEET_COLUMNS", 5)
+        monkeypatch.setattr("unpooled_worker.analyses.describe.BATCH_COLUMNS", 5)
         assert await answers(running.data) == at_once
     assert ("fewer than 11" in at_once) == (policy == "strict")
 

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from unpooled.pool import Pool
-from unpooled_worker.stats import tally as tallies
+from unpooled.exact.pool import Pool
+from unpooled_worker.aggregates import tally as tallies
 
 
 class Beside(Pool):

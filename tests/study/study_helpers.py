@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from unpooled import Event, Range
-from unpooled.grid import plain
+from unpooled.render.grid import plain
 
 HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
 DISEASE = Event("num", Range(1))

@@ -13,7 +13,7 @@ from study_helpers import dealt, libsvm
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
 from unpooled.cli.picking import picked, variable
-from unpooled_worker.pages.scratch import scratch
+from unpooled_worker.storage.scratch import scratch
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ async def test_pages_that_a_kill_left_go_at_the_next_start_and_those_in_use_stay
         await running.data.schema()
         (folder,) = (path.parent for path in running.folder.rglob("manifest"))
         program = (
-            "import os, pathlib, sys; from unpooled_worker.pages.scratch import scratch\n"
+            "import os, pathlib, sys; from unpooled_worker.storage.scratch import scratch\n"
             "with scratch(pathlib.Path(sys.argv[1])) as folder: (folder / 'page').touch(); os._exit(0)"
         )
         subprocess.run([sys.executable, "-c", program, folder], check=True)

@@ -12,7 +12,7 @@ from study_helpers import DISEASE, bits, dealt, heart, trial
 
 from cluster import cluster
 from unpooled import Event
-from unpooled.terms import written
+from unpooled.protocol.terms import written
 
 STUDIES = {
     "trial": {

@@ -12,7 +12,7 @@ from study_helpers import bits, dealt
 import unpooled
 from cluster import cluster
 from unpooled import PARTY, Bins, DataError, Event, LimitError, Range, UsageError
-from unpooled_worker.study.links import row_terms
+from unpooled_worker.analyses.glm.links import row_terms
 
 KEYS = ["estimate", "std_error", "p_value", "ci_low", "ci_high"]
 

@@ -5,8 +5,8 @@ import pytest
 
 from cluster import cluster
 from unpooled import AccessError
-from unpooled.collectives import BlockingGroup
-from unpooled.fingerprints import FINGERPRINT_WORDS, adds_up, fingerprint
+from unpooled.security.fingerprints import FINGERPRINT_WORDS, adds_up, fingerprint
+from unpooled.transport.collectives import BlockingGroup
 
 
 @pytest.mark.parametrize("world_size", [1, 3, 1024])

@@ -11,15 +11,15 @@ import pytest
 
 import unpooled
 from cluster import cluster
-from unpooled.identity import Credentials
-from unpooled.requests import AnyRequest, Question
+from unpooled.protocol.messages import Answer, Ask, Order, Progress, Signed
+from unpooled.protocol.requests import AnyRequest, Question
+from unpooled.security.identity import Credentials
 from unpooled.settings import ClientSettings
-from unpooled.wire.dial import dial
-from unpooled.wire.link import Link
-from unpooled.wire.messages import Answer, Ask, Order, Progress, Signed
-from unpooled_worker import audit
-from unpooled_worker.gate import ANALYSES
-from unpooled_worker.policy import KINDS
+from unpooled.transport.dial import dial
+from unpooled.transport.link import Link
+from unpooled_worker.disclosure.policy import KINDS
+from unpooled_worker.service import audit
+from unpooled_worker.service.gate import ANALYSES
 
 # What each kind of request needs beyond the dataset. A new kind fails these tests until it is here.
 SAMPLES = {

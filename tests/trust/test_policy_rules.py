@@ -6,8 +6,8 @@ import pytest
 
 import unpooled
 from cluster import cluster
-from unpooled_worker.policy import Policy, Rules
-from unpooled_worker.stats.disclosure import hidden_cells
+from unpooled_worker.disclosure.dominance import hidden_cells
+from unpooled_worker.disclosure.policy import Policy, Rules
 
 MOMENTS = ("mean", "variance", "std", "sem", "cv", "skewness", "kurtosis")
 ROWS = 300

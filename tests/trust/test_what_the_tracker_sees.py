@@ -7,8 +7,8 @@ import pytest
 
 import unpooled
 from cluster import cluster
-from unpooled.masks import Masks
-from unpooled.pool import MaskedPool
+from unpooled.exact.pool import MaskedPool
+from unpooled.security.masks import Masks
 
 
 def parts():
@@ -104,7 +104,7 @@ async def test_the_tracker_sees_only_the_released_result(monkeypatch):
     assert again.to_dict() == described.to_dict()
     assert not windows(b"".join(sent), 8, 8) & windows(b"".join(sent_again), 8, 8)
 
-    monkeypatch.setattr("unpooled.masks._apply", lambda *_, **__: None)
+    monkeypatch.setattr("unpooled.security.masks._apply", lambda *_, **__: None)
     unmasked, seen, plain, _ = await tapped_describe(monkeypatch)
     assert repr(unmasked.to_dict()) == repr(described.to_dict())
     assert "sums" in leaks(unmasked, seen, plain)  # so the search above can find a leak
@@ -113,7 +113,7 @@ async def test_the_tracker_sees_only_the_released_result(monkeypatch):
 def test_the_tracker_and_all_but_two_parties_learn_only_those_twos_sum():
     from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-    from unpooled.masks import _apply
+    from unpooled.security.masks import _apply
 
     keys = [X25519PrivateKey.generate() for _ in range(3)]
     masks = [

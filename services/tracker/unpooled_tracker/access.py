@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from unpooled.errors import AccessError, MembershipError
-from unpooled.wire.http2 import Connection
-from unpooled.wire.messages import PROTOCOL
+from unpooled.protocol.errors import AccessError, MembershipError
+from unpooled.protocol.messages import PROTOCOL
+from unpooled.transport.http2 import Connection
 from unpooled_tracker.settings import TrackerSettings
 
 if TYPE_CHECKING:
-    from unpooled.identity import Member
+    from unpooled.security.identity import Member
 
 
 class Access:
@@ -16,7 +16,7 @@ class Access:
         self._world_size = settings.world_size
         self._trust = None
         if settings.client_cert_path:
-            from unpooled.identity import Trust  # cryptography is slow to import
+            from unpooled.security.identity import Trust  # cryptography is slow to import
 
             self._trust = Trust(settings.client_cert_path, settings.crl_path)
 

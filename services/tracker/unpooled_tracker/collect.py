@@ -2,18 +2,18 @@
 
 import math
 
-from unpooled.errors import LimitError, LinkError, UnpooledError
+from unpooled.protocol.errors import LimitError, LinkError, UnpooledError
+from unpooled.protocol.messages import Call, Join, Welcome
 from unpooled.settings import BUSY_SECONDS
-from unpooled.wire.http2 import Pipe
-from unpooled.wire.link import Link, checked
-from unpooled.wire.messages import Call, Join, Welcome
+from unpooled.transport.http2 import Pipe
+from unpooled.transport.link import Link, checked
 from unpooled_tracker.access import Access
 from unpooled_tracker.meeting import Meeting
 from unpooled_tracker.metrics import Metrics
 from unpooled_tracker.rounds import Run
 from unpooled_tracker.settings import TrackerSettings
 
-MOST_RUNS = 256
+MAX_RUNS = 256
 NEAR_SECONDS = 0.02
 
 
@@ -39,8 +39,8 @@ class Collect:
         self._access.check_terms(join.protocol, join.world_size)
         meeting = self._open.get(join.task_id)
         if meeting is None or meeting.run.failure:
-            if len(self._open) >= MOST_RUNS:
-                raise LimitError(f"the tracker already serves its limit of {MOST_RUNS} runs")
+            if len(self._open) >= MAX_RUNS:
+                raise LimitError(f"the tracker already serves its limit of {MAX_RUNS} runs")
             # All ranks must cut their chunks alike, so the first one's distance stands for all.
             near = (pipe.connection.round_trip or math.inf) < NEAR_SECONDS
             meeting = Meeting(Run(self._settings.world_size), near)

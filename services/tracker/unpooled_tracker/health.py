@@ -5,8 +5,8 @@ import asyncio
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
-from unpooled.wire import fields
-from unpooled.wire.http2 import Method, Pipe
+from unpooled.transport import fields
+from unpooled.transport.http2 import Method, Pipe
 
 CHECK = "/grpc.health.v1.Health/Check"
 SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3

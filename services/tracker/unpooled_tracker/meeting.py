@@ -2,15 +2,15 @@
 
 import asyncio
 
-from unpooled.errors import UnpooledError, UsageError
 from unpooled.lazy import lazy
-from unpooled.wire.link import Link, chunks_in, encode
-from unpooled.wire.messages import Call, Calls
+from unpooled.protocol.errors import UnpooledError, UsageError
+from unpooled.protocol.messages import Call, Calls
+from unpooled.transport.link import Link, chunks_in, encode
 from unpooled_tracker.reduction import reduce
 from unpooled_tracker.rounds import Run, Step
 
 _CHECK_SECONDS = 0.1
-_MOST_BYTES_ON_LOOP = 8 << 20
+_MAX_BYTES_ON_LOOP = 8 << 20
 _NOTHING = memoryview(b"")
 
 
@@ -64,7 +64,7 @@ class Meeting:
             self._timer = self._timer or self._loop.call_later(_CHECK_SECONDS, self._check)
             return waiter
         waiters, self._waiters = self._waiters, []
-        if len(chunk) * self.run.world_size <= _MOST_BYTES_ON_LOOP:
+        if len(chunk) * self.run.world_size <= _MAX_BYTES_ON_LOOP:
             _settle(waiters, Outcome(step))
         else:
             work = self._loop.run_in_executor(None, Outcome, step)

@@ -1,6 +1,6 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from unpooled.wire.messages import Call
+from unpooled.protocol.messages import Call
 
 
 class Metrics:

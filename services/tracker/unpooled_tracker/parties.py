@@ -1,34 +1,41 @@
-"""The connected workers, and the lanes on which each takes one request at a time."""
+"""The connected workers, and the streams on which each takes one request at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from unpooled.errors import AccessError, DeadlineError, LimitError, MembershipError, PeerError, UnpooledError
+from unpooled.protocol.errors import (
+    AccessError,
+    DeadlineError,
+    LimitError,
+    MembershipError,
+    PeerError,
+    UnpooledError,
+)
+from unpooled.protocol.messages import AskStatus, Hello, PartyStatus, Progress, Status, Welcome
 from unpooled.runtime import VERSION, log
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
-from unpooled.wire.http2 import Connection, Pipe
-from unpooled.wire.link import Link
-from unpooled.wire.messages import Census, Hello, PartyStatus, Progress, Status, Welcome
+from unpooled.transport.http2 import Connection, Pipe
+from unpooled.transport.link import Link
 from unpooled_tracker.access import Access
 from unpooled_tracker.metrics import Metrics
 from unpooled_tracker.roster import Roster
 from unpooled_tracker.settings import TrackerSettings
 
-MOST_WAITING = 256
+MAX_WAITING = 256
 CANCELLED = "the analyst cancelled the request"
 Report = Callable[[Progress], Awaitable[None]]
 
 
 @dataclass(eq=False)
-class Lane:
+class RequestStream:
     party: "Party"
     link: Link
     retired: asyncio.Future[UnpooledError]
 
     def retire(self, error: UnpooledError) -> None:
-        """End the lane's call, which stops the work at its worker."""
+        """End the stream's call, which stops the work at its worker."""
         if not self.retired.done():
             self.retired.set_result(error)
 
@@ -39,7 +46,7 @@ class Party:
     rank: int
     hello: Hello
     connection: Connection
-    idle: list[Lane] = field(default_factory=list)
+    idle: list[RequestStream] = field(default_factory=list)
     working: int = 0
 
 
@@ -56,7 +63,7 @@ class Parties:
         self._changed.set()
         self._changed.clear()
 
-    async def serve_enlist(self, pipe: Pipe) -> None:
+    async def serve_connect(self, pipe: Pipe) -> None:
         member = self._access.require(pipe.connection, "serve data", "party")
         pipe.connection.watched = True
         link = Link(pipe)
@@ -66,7 +73,7 @@ class Parties:
             raise AccessError(f"{member} may not take the name {hello.party!r}")
         name, wanted = member.name if member else hello.party, self._access.rank(member, hello.rank)
         await self._make_room(name, self._roster.claim(name, wanted, hello.last_rank))
-        name, rank = self._roster.enlist(name, self._roster.claim(name, wanted, hello.last_rank))
+        name, rank = self._roster.connect(name, self._roster.claim(name, wanted, hello.last_rank))
         party = self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
         self._metrics.parties.inc()
         self._notify()
@@ -100,52 +107,52 @@ class Parties:
                 while self._by_rank.get(party.rank) is party:
                     await self._changed.wait()
 
-    async def serve_lane(self, pipe: Pipe) -> None:
+    async def serve_stream(self, pipe: Pipe) -> None:
         party = next((p for p in self._by_rank.values() if p.connection is pipe.connection), None)
         if party is None:
-            raise MembershipError("only an enlisted worker may open a lane")
-        lane = Lane(party, Link(pipe), asyncio.get_running_loop().create_future())
-        party.idle.append(lane)
+            raise MembershipError("only a connected worker may open a stream")
+        stream = RequestStream(party, Link(pipe), asyncio.get_running_loop().create_future())
+        party.idle.append(stream)
         self._notify()
         try:
-            error = await lane.retired
+            error = await stream.retired
             raise type(error)(*error.args)
         finally:
             with suppress(ValueError):
-                party.idle.remove(lane)
+                party.idle.remove(stream)
 
     @asynccontextmanager
-    async def lanes(self, timeout: float | None, report: Report) -> AsyncIterator[list[Lane]]:
+    async def streams(self, timeout: float | None, report: Report) -> AsyncIterator[list[RequestStream]]:
         """One at each party. A failure ends them all, so that no round of it is left over."""
-        lanes = [party.idle.pop() for party in await self._gather(timeout, report, lanes=True)]
-        for lane in lanes:
-            lane.party.working += 1
+        streams = [party.idle.pop() for party in await self._gather(timeout, report, streams=True)]
+        for stream in streams:
+            stream.party.working += 1
         try:
-            yield lanes
+            yield streams
         except BaseException as error:
-            for lane in lanes:
-                lane.retire(error if isinstance(error, UnpooledError) else PeerError(CANCELLED))
+            for stream in streams:
+                stream.retire(error if isinstance(error, UnpooledError) else PeerError(CANCELLED))
             raise
         else:
-            for lane in lanes:
-                if not lane.link.pipe.broken.done():
-                    lane.party.idle.append(lane)
+            for stream in streams:
+                if not stream.link.pipe.broken.done():
+                    stream.party.idle.append(stream)
         finally:
-            for lane in lanes:
-                lane.party.working -= 1
+            for stream in streams:
+                stream.party.working -= 1
             self._notify()
 
-    async def _gather(self, timeout: float | None, report: Report, lanes: bool) -> list[Party]:
-        """Wait until every party is there and, with `lanes`, has one free."""
-        if self._waiting >= MOST_WAITING:
-            raise LimitError(f"{MOST_WAITING} requests are already waiting at the tracker")
+    async def _gather(self, timeout: float | None, report: Report, streams: bool) -> list[Party]:
+        """Wait until every party is there and, with `streams`, has one free."""
+        if self._waiting >= MAX_WAITING:
+            raise LimitError(f"{MAX_WAITING} requests are already waiting at the tracker")
         loop, timeout = asyncio.get_running_loop(), timeout or self._settings.timeout
         start, told = loop.time(), ""
         self._waiting += 1
         try:
             while True:
                 missing = self._roster.missing()
-                busy = sorted(party.rank for party in self._by_rank.values() if lanes and not party.idle)
+                busy = sorted(party.rank for party in self._by_rank.values() if streams and not party.idle)
                 if not missing and not busy:
                     return [self._by_rank[rank] for rank in range(self._roster.world_size)]
                 late = self._roster.describe((missing or busy)[:20])
@@ -163,12 +170,12 @@ class Parties:
         finally:
             self._waiting -= 1
 
-    async def serve_census(self, pipe: Pipe) -> None:
+    async def serve_status(self, pipe: Pipe) -> None:
         self._access.require(pipe.connection, "see the parties", "analyst", "party")
         link = Link(pipe)
-        census = await link.opening(Census)
-        if census.wait:
-            await self._gather(census.timeout, link.send, lanes=False)
+        asked = await link.opening(AskStatus)
+        if asked.wait:
+            await self._gather(asked.timeout, link.send, streams=False)
         parties = [self._status(rank) for rank in range(self._roster.world_size)]
         await link.send(Status(version=VERSION, world_size=len(parties), parties=parties))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from unpooled.cli.flags import with_settings
-from unpooled.errors import LinkError
+from unpooled.protocol.errors import LinkError
 from unpooled.settings import Address, ClientSettings
 from unpooled_tracker.settings import TrackerSettings
 
@@ -23,8 +23,8 @@ async def probe(settings: TrackerSettings) -> None:
     import asyncio
     import ssl
 
-    from unpooled.wire import fields, tls
-    from unpooled.wire.dial import dial_once
+    from unpooled.transport import fields, tls
+    from unpooled.transport.dial import dial_once
     from unpooled_tracker.health import CHECK, SERVING
 
     host, port = settings.server_address

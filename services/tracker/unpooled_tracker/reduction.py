@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unpooled.collectives import Array
-from unpooled.wire.messages import Call
+from unpooled.protocol.messages import Call
+from unpooled.transport.collectives import Array
 
 _UFUNCS: dict[str | None, np.ufunc] = {
     "sum": np.add,

@@ -3,18 +3,19 @@
 import asyncio
 import secrets
 import time
+from typing import Any
 
-from unpooled.errors import DeadlineError, LinkError, PeerError, UnpooledError, by_name
+from unpooled.protocol.errors import DeadlineError, LinkError, PeerError, UnpooledError, by_name
+from unpooled.protocol.messages import CHUNK_BYTES, Answer, Ask, Call, Failure, Order, Part, Progress
 from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
-from unpooled.wire.http2 import Pipe
-from unpooled.wire.link import Link, checked, encode
-from unpooled.wire.messages import CHUNK_BYTES, Answer, Ask, Call, Failure, Order, Part, Progress
+from unpooled.transport.http2 import Pipe
+from unpooled.transport.link import Link, checked, encode
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import NEAR_SECONDS, how_it_ended
 from unpooled_tracker.meeting import Meeting
 from unpooled_tracker.metrics import Metrics
-from unpooled_tracker.parties import Lane, Parties
+from unpooled_tracker.parties import Parties, RequestStream
 from unpooled_tracker.rounds import Run
 from unpooled_tracker.settings import TrackerSettings
 
@@ -50,11 +51,11 @@ class Relay:
         order = Order(id=secrets.token_hex(8), request=ask.request)
         start, outcome, reason = time.monotonic(), "cancelled", None
         try:
-            async with self._parties.lanes(ask.timeout, analyst.send) as lanes:
+            async with self._parties.streams(ask.timeout, analyst.send) as streams:
                 if self.draining:  # the analyst asks again once the connection has closed
                     await asyncio.shield(analyst.pipe.broken)
                 await self._run(
-                    _Job(order, analyst, lanes, ask.timeout or self._settings.timeout, self._metrics)
+                    _Relayed(order, analyst, streams, ask.timeout or self._settings.timeout, self._metrics)
                 )
             outcome = "answered"
         except UnpooledError as error:
@@ -73,29 +74,34 @@ class Relay:
                 seconds=round(seconds, 4),
             )
 
-    async def _run(self, job: "_Job") -> None:
+    async def _run(self, request: "_Relayed") -> None:
         self._running += 1
         try:
-            await job.run()
+            await request.run()
         finally:
             self._running -= 1
 
 
-class _Job:
+class _Relayed:
     def __init__(
-        self, order: Order, analyst: Link, lanes: list[Lane], timeout: float | None, metrics: Metrics
+        self,
+        order: Order,
+        analyst: Link,
+        streams: list[RequestStream],
+        timeout: float | None,
+        metrics: Metrics,
     ) -> None:
-        self._order, self._analyst, self._lanes, self._metrics = order, analyst, lanes, metrics
+        self._order, self._analyst, self._streams, self._metrics = order, analyst, streams, metrics
         self._patience = timeout or BUSY_SECONDS
-        self._names = [lane.party.name for lane in lanes]
-        self._meeting = Meeting(Run(len(lanes), self._names))
+        self._names = [stream.party.name for stream in streams]
+        self._meeting = Meeting(Run(len(streams), self._names))
         self._telling = asyncio.Lock()
         self._heard = time.monotonic()
-        for rank in range(len(lanes)):
+        for rank in range(len(streams)):
             self._meeting.run.join(rank, timeout)
 
     async def run(self) -> None:
-        before = [lane.link.pipe.bytes_moved for lane in self._lanes]
+        before = [stream.link.pipe.bytes_moved for stream in self._streams]
         parts = await self._compute()
         # Nothing goes out until every party has passed its gate.
         answer = Answer(
@@ -104,8 +110,8 @@ class _Job:
             sizes=[part.size for part, _ in parts],
             rounds=self._meeting.run.rounds,
             bytes_by_party=[
-                lane.link.pipe.bytes_moved - start + part.size - len(chunk)
-                for lane, start, (part, chunk) in zip(self._lanes, before, parts, strict=True)
+                stream.link.pipe.bytes_moved - start + part.size - len(chunk)
+                for stream, start, (part, chunk) in zip(self._streams, before, parts, strict=True)
             ],
         )
         try:
@@ -113,29 +119,29 @@ class _Job:
                 if sum(answer.sizes) <= CHUNK_BYTES:
                     return await self._analyst.send(answer, *(chunk for _, chunk in parts))
                 await self._analyst.send(answer)
-                for lane, (part, chunk) in zip(self._lanes, parts, strict=True):
-                    await self._forward(lane, part, chunk)
+                for stream, (part, chunk) in zip(self._streams, parts, strict=True):
+                    await self._forward(stream, part, chunk)
         except TimeoutError:
             raise DeadlineError(f"the answer was not delivered within {self._patience:g} s") from None
 
-    async def _forward(self, lane: Lane, part: Part, chunk: memoryview) -> None:
+    async def _forward(self, stream: RequestStream, part: Part, chunk: memoryview) -> None:
         left = part.size
         while left > 0:
             await self._analyst.send(b"", chunk)
             if left := left - len(chunk):
                 try:
-                    chunk = (await lane.link.receive())[1]
+                    chunk = (await stream.link.receive())[1]
                 except LinkError:
-                    raise self._lost(lane) from None
+                    raise self._lost(stream) from None
 
     async def _compute(self) -> list[tuple[Part, memoryview]]:
-        near = all(lane.link.pipe.connection.distance < NEAR_SECONDS for lane in self._lanes)
-        for lane in self._lanes:
-            lane.link.near = near
+        near = all(stream.link.pipe.connection.distance < NEAR_SECONDS for stream in self._streams)
+        for stream in self._streams:
+            stream.link.near = near
         order = encode(self._order.model_copy(update={"near": near}))
-        tasks = [asyncio.create_task(self._attend(lane, order)) for lane in self._lanes]
+        tasks = [asyncio.create_task(self._attend(stream, order)) for stream in self._streams]
         finished = asyncio.gather(*tasks)
-        watched: list[asyncio.Future[object]] = [finished, *(lane.link.pipe.broken for lane in self._lanes)]  # type: ignore[list-item]
+        watched: list[asyncio.Future[Any]] = [finished, *(s.link.pipe.broken for s in self._streams)]
         try:
             while not finished.done():
                 silence = time.monotonic() - self._heard
@@ -144,9 +150,9 @@ class _Job:
                     late = self._meeting.run.name(ranks - self._meeting.run.chunks.keys() or ranks)
                     raise DeadlineError(f"{late} stalled: timed out after {self._patience:g} s")
                 await asyncio.wait(watched, timeout=self._patience - silence, return_when="FIRST_COMPLETED")
-                for lane in self._lanes:
-                    if lane.link.pipe.broken.done():
-                        raise self._lost(lane)
+                for stream in self._streams:
+                    if stream.link.pipe.broken.done():
+                        raise self._lost(stream)
             return finished.result()
         finally:
             self._meeting.fail(PeerError("the request ended"))
@@ -154,14 +160,14 @@ class _Job:
                 task.cancel()
             finished.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _attend(self, lane: Lane, order: bytes) -> tuple[Part, memoryview]:
-        rank = lane.party.rank
-        await lane.link.send(order)
+    async def _attend(self, stream: RequestStream, order: bytes) -> tuple[Part, memoryview]:
+        rank = stream.party.rank
+        await stream.link.send(order)
         while True:
-            head, chunk = await lane.link.receive()
+            head, chunk = await stream.link.receive()
             self._heard = time.monotonic()
             if isinstance(head, Call):
-                await self._meeting.serve_round(lane.link, rank, head, chunk)
+                await self._meeting.serve_round(stream.link, rank, head, chunk)
                 self._metrics.count_call("worker", head)
             elif isinstance(head, Progress):
                 async with self._telling:
@@ -172,5 +178,5 @@ class _Job:
                 self._meeting.leave(rank, "finished while the others went on")
                 return checked(head, Part), chunk
 
-    def _lost(self, lane: Lane) -> PeerError:
-        return PeerError(f"{self._meeting.run.name([lane.party.rank])} {how_it_ended(lane.link.pipe)}")
+    def _lost(self, stream: RequestStream) -> PeerError:
+        return PeerError(f"{self._meeting.run.name([stream.party.rank])} {how_it_ended(stream.link.pipe)}")

@@ -1,6 +1,6 @@
 """Which party holds which rank. No I/O."""
 
-from unpooled.errors import MembershipError
+from unpooled.protocol.errors import MembershipError
 from unpooled_tracker.rounds import free_rank
 
 
@@ -25,7 +25,7 @@ class Roster:
         nameless = last not in self.present and self.names.get(last) == f"party{last}"
         return last if last not in self.names or last in self.lent or nameless else None
 
-    def enlist(self, name: str | None, claim: int | None) -> tuple[str, int]:
+    def connect(self, name: str | None, claim: int | None) -> tuple[str, int]:
         known = self.rank_of(name)
         if known in self.present:
             raise MembershipError(f"a party named {name!r} is already connected, with rank {known}")

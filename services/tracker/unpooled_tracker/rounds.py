@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unpooled.collectives import check_reduction
-from unpooled.errors import (
+from unpooled.protocol.errors import (
     DeadlineError,
     MembershipError,
     MismatchError,
@@ -20,8 +19,9 @@ from unpooled.errors import (
     UnpooledError,
     UsageError,
 )
+from unpooled.protocol.messages import Call
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
-from unpooled.wire.messages import Call
+from unpooled.transport.collectives import check_reduction
 
 # How long an error waits for ranks that are yet to join, which would otherwise start a run of their own.
 _STRAGGLER_SECONDS = 0.7

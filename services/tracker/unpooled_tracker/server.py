@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from unpooled.errors import AccessError, SettingsError
+from unpooled.protocol.errors import AccessError, SettingsError
 from unpooled.runtime import DRAIN_SECONDS, exporting, log, run_service
 from unpooled.settings import Address
-from unpooled.wire import tls
-from unpooled.wire.http2 import Server
-from unpooled.wire.link import path
+from unpooled.transport import tls
+from unpooled.transport.http2 import Server
+from unpooled.transport.link import path
 from unpooled_tracker import health
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import Collect
@@ -35,9 +35,9 @@ async def tracker(settings: TrackerSettings) -> AsyncIterator[Address]:
     relay = Relay(settings, access, metrics, parties)
     methods = {
         path("Collect"): collect.serve,
-        path("Enlist"): parties.serve_enlist,
-        path("Lane"): parties.serve_lane,
-        path("Census"): parties.serve_census,
+        path("Connect"): parties.serve_connect,
+        path("Serve"): parties.serve_stream,
+        path("Status"): parties.serve_status,
         path("Ask"): relay.serve,
     }
     server = Server({**methods, **federated.methods(), **health.methods(stopping)}, settings.ping_timeout)

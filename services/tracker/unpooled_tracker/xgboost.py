@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from unpooled.errors import (
+from unpooled.protocol.errors import (
     LimitError,
     MembershipError,
     MismatchError,
@@ -19,11 +19,11 @@ from unpooled.errors import (
     UnpooledError,
     UsageError,
 )
+from unpooled.protocol.messages import Call, Method, Operation
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
-from unpooled.wire import fields
-from unpooled.wire.http2 import Connection, Pipe
-from unpooled.wire.http2 import Method as Handler
-from unpooled.wire.messages import Call, Method, Operation
+from unpooled.transport import fields
+from unpooled.transport.http2 import Connection, Pipe
+from unpooled.transport.http2 import Method as Handler
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import how_it_ended
 from unpooled_tracker.meeting import Meeting
@@ -86,7 +86,7 @@ class Federated:
             numbers, buffer, refusal = await self._read(pipe, sizes)
             rank = _int32(numbers.get(_RANK, 0))
             self._access.rank(member, free_rank(rank, self._settings.world_size, ()))
-            meeting = self._seat(pipe.connection, rank, numbers.get(_SEQUENCE, 0))
+            meeting = self._saved_rank(pipe.connection, rank, numbers.get(_SEQUENCE, 0))
             try:
                 if refusal:
                     raise refusal
@@ -135,7 +135,7 @@ class Federated:
         limit = "the protocol's limit of 2 GiB" if size > MESSAGE_LIMIT else "FEDERATED_BUFFER_LIMIT"
         return numbers, memoryview(b""), LimitError(f"a message of {size} bytes is past {limit}")
 
-    def _seat(self, connection: Connection, rank: int, sequence: int) -> Meeting:
+    def _saved_rank(self, connection: Connection, rank: int, sequence: int) -> Meeting:
         if connection not in self._seats:
             self._seats[connection] = {}
             connection.lost.add_done_callback(lambda _: self._vacate(connection))

@@ -38,7 +38,7 @@ def _run() -> None:
 
     from cyclopts import App
 
-    from unpooled.errors import DataError, UnpooledError
+    from unpooled.protocol.errors import DataError, UnpooledError
     from unpooled.runtime import VERSION
 
     # Set before numpy loads: BLAS's spinning threads would take the cores from our own.

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from unpooled.cli.flags import flag, settings_flags, with_flags
-from unpooled.cli.terminal import printable
-from unpooled.errors import UsageError
-from unpooled.grid import Grid, plain
-from unpooled.local_federation import LOCAL_SETTINGS, local
+from unpooled.client.local import LOCAL_SETTINGS, local
+from unpooled.protocol.errors import UsageError
+from unpooled.render.grid import Grid, plain
+from unpooled.render.terminal import printable
 from unpooled.runtime import run
 from unpooled.settings import ClientSettings
 
 if TYPE_CHECKING:
-    from unpooled.dataset import Dataset
-    from unpooled.federation import Cost, OnProgress
-    from unpooled.wire.messages import Progress
+    from unpooled.client.dataset import Dataset
+    from unpooled.client.federation import Cost, OnProgress
+    from unpooled.protocol.messages import Progress
 
 T = TypeVar("T")
 Format = Literal["table", "json", "csv", "markdown"]
@@ -92,7 +92,7 @@ def ask(
         if files:
             opened = local({"data": files, **(more_files or {})}, progress=progress, **given)
         else:
-            from unpooled.federation import connect
+            from unpooled.client.federation import connect
 
             opened = connect(progress=progress, **given)
         async with opened as federation:

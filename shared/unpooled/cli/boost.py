@@ -7,8 +7,8 @@ from typing import Any
 from unpooled.cli.asking import analysis_flags, ask, names, show
 from unpooled.cli.flags import flag, with_flags
 from unpooled.cli.statistics import As, Files
-from unpooled.errors import UsageError
-from unpooled.requests import Boost
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.requests import Boost
 
 _PARAMETERS = {name: field for name, field in Boost.model_fields.items() if field.description}
 _parameter_flags = [

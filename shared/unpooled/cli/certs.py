@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from unpooled.cli.terminal import print_table, printable
+from unpooled.render.terminal import print_table, printable
 
 if TYPE_CHECKING:
-    from unpooled.certificates import Authority, Entry
+    from unpooled.security.certificates import Authority, Entry
 
 certs = App(name="certs", help="Create a federation's authority; enrol, renew and revoke its members.")
 Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
 
 
 def _authority(folder: Path) -> "Authority":
-    from unpooled.certificates import Authority  # cryptography is slow to import
+    from unpooled.security.certificates import Authority  # cryptography is slow to import
 
     return Authority(folder)
 
 
 def _report(authority: "Authority", entry: "Entry", out: Path) -> None:
-    from unpooled.certificates import fingerprint
+    from unpooled.security.certificates import fingerprint
 
     member, certificate = entry.member, entry.certificate
     terms = "".join(f", {host}" for host in entry.hosts) if member.rank is None else f", rank {member.rank}"
@@ -63,7 +63,7 @@ def trial(
     port
         The tracker's port.
     """
-    from unpooled import certificates
+    from unpooled.security import certificates
 
     names = certificates.trial(folder, party, analyst, host, port=port)
     _say("Each member's settings:", *(f"  {folder / name / certificates.ENV}" for name in names))
@@ -82,7 +82,7 @@ def init(authority: Path, /, *, name: str = "federation", days: int = 3650) -> N
     days
         How long it lasts. No member's certificate outlasts it.
     """
-    from unpooled.certificates import Authority, fingerprint
+    from unpooled.security.certificates import Authority, fingerprint
 
     root = Authority.create(authority, name, days).root
     _say(
@@ -102,7 +102,7 @@ def request(folder: Path, /, *, name: str) -> None:
     name
         The name that it asks for.
     """
-    from unpooled import certificates
+    from unpooled.security import certificates
 
     fingerprint = certificates.request(folder, name)
     _say(
@@ -158,7 +158,7 @@ def env(folder: Path, /) -> None:
     folder
         The member's own folder, with its key and what the authority sent back.
     """
-    from unpooled.certificates import as_env, member_settings
+    from unpooled.security.certificates import as_env, member_settings
 
     print(as_env(member_settings(folder)), end="")
 
@@ -206,7 +206,7 @@ def revoke(authority: Path, name: str, /) -> None:
     name
         The member's name.
     """
-    from unpooled.certificates import CRL
+    from unpooled.security.certificates import CRL
 
     _authority(authority).revoke(name)
     _say(
@@ -226,7 +226,7 @@ def members(authority: Path, /, *, format: Literal["table", "json"] = "table") -
     format
         A table for people, or JSON with serial numbers and fingerprints too.
     """
-    from unpooled.certificates import fingerprint
+    from unpooled.security.certificates import fingerprint
 
     signer = _authority(authority)
     rows = [

@@ -1,4 +1,4 @@
-"""`unpooled doctor`: why a party or an analyst cannot work, and how to mend it."""
+"""`unpooled doctor`: why a party or an analyst cannot work, and how to fix it."""
 
 import sys
 import textwrap
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unpooled.cli.flags import with_settings
-from unpooled.cli.terminal import printable
+from unpooled.render.terminal import printable
 from unpooled.settings import RankSettings
 
 
@@ -19,7 +19,7 @@ def doctor(
     party: str | None = None,
     **settings: Any,
 ) -> None:
-    """Try each step from the settings to the data, and say how to mend the first that fails.
+    """Try each step from the settings to the data, and say how to fix the first that fails.
 
     Parameters
     ----------
@@ -30,7 +30,7 @@ def doctor(
     party
         The party's name, as its worker is given it.
     """
-    from unpooled.diagnosis import examine
+    from unpooled.client.diagnosis import examine
     from unpooled.runtime import run
 
     def say(start: str, text: str) -> None:
@@ -42,7 +42,7 @@ def doctor(
         async for finding in examine(**settings, party=party, split=split, data=data):
             say(f"{finding.verdict:6}{finding.step}", finding.text)
             if finding.verdict == "FAIL":
-                say("      to mend", finding.mend)
+                say("      to fix ", finding.fix)
                 healthy = False
         return healthy
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unpooled.cli.asking import names
-from unpooled.errors import UsageError
-from unpooled.terms import Bins, Condition, Event, Range, Variable
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.terms import Bins, Condition, Event, Range, Variable
 
 WhereFlag = Annotated[
     list[str] | None,

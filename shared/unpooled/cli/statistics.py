@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 from unpooled.cli.asking import Format, analysis_flags, ask, names, show
 from unpooled.cli.picking import ByFlag, WhereFlag, picked
-from unpooled.errors import UsageError
-from unpooled.grid import Grid, Shown
-from unpooled.requests import Statistic
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.requests import Statistic
+from unpooled.render.grid import Grid, Shown
 
 Files = Annotated[Path, Parameter(help="One file, folder, glob or TOML file for each party.")]
 Columns = Annotated[str | None, Parameter(help="Only these columns, with commas between them.")]

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from unpooled.cli.flags import with_settings
-from unpooled.cli.terminal import print_table, printable
+from unpooled.render.terminal import print_table, printable
 from unpooled.settings import ClientSettings
 
 
@@ -18,10 +18,10 @@ def status(*, wait: bool = False, format: Literal["table", "json"] = "table", **
     format
         A table for people, or JSON.
     """
-    from unpooled.census import census
+    from unpooled.protocol.messages import Status
     from unpooled.runtime import run
-    from unpooled.wire.dial import dial
-    from unpooled.wire.messages import Status
+    from unpooled.transport.dial import dial
+    from unpooled.transport.status import ask_status
 
     loaded = ClientSettings.load(**settings)
     if not wait and loaded.retry is None:
@@ -30,7 +30,7 @@ def status(*, wait: bool = False, format: Literal["table", "json"] = "table", **
     async def ask() -> Status:
         line = await dial(loaded)
         try:
-            return await census(line, wait=wait, timeout=loaded.timeout)
+            return await ask_status(line, wait=wait, timeout=loaded.timeout)
         finally:
             line.close()
 

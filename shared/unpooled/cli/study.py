@@ -8,8 +8,8 @@ from cyclopts import Parameter
 from unpooled.cli.asking import analysis_flags, ask, names, show
 from unpooled.cli.picking import ByFlag, WhereFlag, picked, variable, variables
 from unpooled.cli.statistics import As, Columns, Files, numbers
-from unpooled.errors import UsageError
-from unpooled.requests import Family
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.requests import Family
 
 Nominal = Annotated[
     str | None, Parameter(help="Numeric columns that hold categories, with commas between them.")

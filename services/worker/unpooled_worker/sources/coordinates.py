@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.errors import DataError, StorageError
+from unpooled.protocol.errors import DataError, StorageError
 
 from . import tokens
 from .arrays import Floats, Integers, matches, to_arrow, words_of
@@ -18,7 +18,7 @@ from .job import Job, state
 from .sparse import SparseTable
 from .streams import Lines, body
 
-MOST_ROWS = 2**36
+MAX_ROWS = 2**36
 _LEAST_RUN_ENTRIES = 2**16
 
 
@@ -30,7 +30,7 @@ class _Matrix(NamedTuple):
     mirror: int = 0  # the factor from a cell to its image across the diagonal, if that is implied
 
 
-class _Entries(NamedTuple):
+class _Cells(NamedTuple):
     cells: Integers  # row * width + column, from 0
     lines: Integers
     values: Floats
@@ -69,13 +69,13 @@ def read_matrixmarket(job: Job, head: list[str], table: SparseTable) -> None:
 
 def _read(job: Job, matrix: _Matrix, table: SparseTable) -> int:
     """Sort the entries by row, through temporary files. Returns how many the file lists."""
-    if matrix.rows > MOST_ROWS:
-        raise job.error(f"{matrix.rows:,} rows are more than the limit of {MOST_ROWS:,}")
+    if matrix.rows > MAX_ROWS:
+        raise job.error(f"{matrix.rows:,} rows are more than the limit of {MAX_ROWS:,}")
     table.begin(job, matrix.width)
     listed, bounds = 0, [0, 0]  # an empty first run, so that there always is one
     with ExitStack() as stack:
         try:
-            files = [stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in _Entries._fields]
+            files = [stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in _Cells._fields]
             for count, run in _sorted_runs(job, matrix, table):
                 listed += count
                 bounds.append(bounds[-1] + len(run.cells))
@@ -89,12 +89,12 @@ def _read(job: Job, matrix: _Matrix, table: SparseTable) -> int:
             np.asarray(np.memmap(file, kind, "r")) if bounds[-1] else np.zeros(0, kind)
             for file, kind in zip(files, kinds, strict=True)
         ]
-        _merge(job, matrix, [_Entries(*(p[a:b] for p in spilled)) for a, b in pairwise(bounds)], table)
+        _merge(job, matrix, [_Cells(*(p[a:b] for p in spilled)) for a, b in pairwise(bounds)], table)
     return listed
 
 
-def _sorted_runs(job: Job, matrix: _Matrix, table: SparseTable) -> Iterator[tuple[int, _Entries]]:
-    waiting: list[_Entries] = []
+def _sorted_runs(job: Job, matrix: _Matrix, table: SparseTable) -> Iterator[tuple[int, _Cells]]:
+    waiting: list[_Cells] = []
     listed = 0
     with closing(body(job, matrix.first_line)) as runs:
         for run in runs:
@@ -108,13 +108,13 @@ def _sorted_runs(job: Job, matrix: _Matrix, table: SparseTable) -> Iterator[tupl
         yield listed, _in_order(waiting)
 
 
-def _in_order(parts: list[_Entries]) -> _Entries:
+def _in_order(parts: list[_Cells]) -> _Cells:
     cells, lines, values = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(cells, kind="stable")
-    return _Entries(cells[order], lines[order], values[order])
+    return _Cells(cells[order], lines[order], values[order])
 
 
-def _merge(job: Job, matrix: _Matrix, runs: list[_Entries], table: SparseTable) -> None:
+def _merge(job: Job, matrix: _Matrix, runs: list[_Cells], table: SparseTable) -> None:
     def before(row: int) -> list[int]:
         return [int(run.cells.searchsorted(row * matrix.width)) for run in runs]
 
@@ -125,7 +125,7 @@ def _merge(job: Job, matrix: _Matrix, runs: list[_Entries], table: SparseTable) 
         past = bisect.bisect(range(matrix.rows + 1), most, lo=start, key=lambda row: sum(before(row)))
         stop = max(start + 1, past - 1)
         spans = zip(runs, firsts, before(stop), strict=True)
-        cells, lines, values = _in_order([_Entries._make(part[a:b] for part in run) for run, a, b in spans])
+        cells, lines, values = _in_order([_Cells._make(part[a:b] for part in run) for run, a, b in spans])
         if len(twice := np.flatnonzero(np.diff(cells) == 0)):
             first, second = sorted(lines[twice[0] : twice[0] + 2])
             raise job.error(f"line {first} gives the same cell; remove one of them", second)
@@ -134,7 +134,7 @@ def _merge(job: Job, matrix: _Matrix, runs: list[_Entries], table: SparseTable) 
         start = stop
 
 
-def _parse(job: Job, matrix: _Matrix, run: Lines, table: SparseTable) -> tuple[int, _Entries]:
+def _parse(job: Job, matrix: _Matrix, run: Lines, table: SparseTable) -> tuple[int, _Cells]:
     texts, lines = tokens.content(run, "%")
 
     def refuse(at: int, cause: str, column: str = "") -> DataError:
@@ -176,6 +176,6 @@ def _parse(job: Job, matrix: _Matrix, run: Lines, table: SparseTable) -> tuple[i
             words.take(to_arrow(origin * each + 2)),
             lambda at: refuse(origin[at], cause, table.name(slots[at])),
         )
-    return int(real.sum()), _Entries(
+    return int(real.sum()), _Cells(
         rows * matrix.width + slots, lines[origin], table.mark_missing(slots, values)
     )

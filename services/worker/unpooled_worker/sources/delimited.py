@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from unpooled.errors import DataError
+from unpooled.protocol.errors import DataError
 
 from .arrays import Integers, batch_of, joined, matches, to_arrow, to_numpy, where, words_of
 from .dense import DenseTable
@@ -20,7 +20,7 @@ from .notation import PADDING, is_number, missing_markers
 from .records import records
 from .streams import CHUNK_BYTES, Lines, body
 
-_MOST_CHUNK_BYTES = 2**22
+_MAX_CHUNK_BYTES = 2**22
 _BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
 _FIRST_CELLS = 2**13
 _NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers are plain
@@ -36,7 +36,7 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
     keeps_empty_rows = job.source.split != "rows"
     markers = [marker for marker in missing_markers(job.source) if marker or empty is None]
     parser = _Parser(job, separator, layout.width, kept, [m for m in markers if not is_number(m)])
-    size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MOST_CHUNK_BYTES)
+    size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MAX_CHUNK_BYTES)
     # Chunks in flight must not outweigh a block, however many cores there are.
     threads = min(job.threads, max(2, 16 * job.block_values // size))
     pending: deque[tuple[Future[pa.RecordBatch], Integers]] = deque()

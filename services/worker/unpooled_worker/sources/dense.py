@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from . import notation
 from .arrays import Floats, Integers, Mask, strings, to_arrow, to_numpy
-from .job import MOST_BLOCK_ROWS, MOST_DENSE_COLUMNS, Job, state
+from .job import MAX_BLOCK_ROWS, MAX_DENSE_COLUMNS, Job, state
 from .labels import Labels
 from .model import Block, Column, Table
 from .naming import Statements, column_names
@@ -52,8 +52,8 @@ class DenseTable:
         self, job: Job, header: list[str] | None, width: int, separator: str = "", empty: float | None = None
     ) -> list[int]:
         """The positions of the columns that batches must hold, in order. `empty` stands for an empty cell."""
-        if width > MOST_DENSE_COLUMNS:
-            raise job.error(f"{width:,} columns are more than the limit of {MOST_DENSE_COLUMNS:,}")
+        if width > MAX_DENSE_COLUMNS:
+            raise job.error(f"{width:,} columns are more than the limit of {MAX_DENSE_COLUMNS:,}")
         self._refuse_total()
         self._job, self._separator, self._empty, self.mark = job, separator, empty, job.source.decimal
         self._markers = notation.missing_markers(job.source)
@@ -67,7 +67,7 @@ class DenseTable:
                 labels = Labels(self._stated.is_text(names[at]), self._source.date_order)
                 unnamed = given is not None and not given[at].strip()
                 self._columns.append(_Column(names[at], given is None, unnamed, labels))
-            self._block_rows = min(MOST_BLOCK_ROWS, max(1, job.block_values // max(1, len(kept))))
+            self._block_rows = min(MAX_BLOCK_ROWS, max(1, job.block_values // max(1, len(kept))))
             self._own_markers = {
                 slot: markers
                 for slot, column in enumerate(self._columns)

@@ -6,8 +6,8 @@ from collections import Counter
 from itertools import islice
 
 from .arrays import strings, words_of
-from .job import MOST_LINE_LENGTH, Job
-from .layout import Layout, Row, find_layout
+from .job import MAX_LINE_LENGTH, Job
+from .layout import FileLayout, Row, find_layout
 from .notation import DEFAULT_MISSING, PADDING, is_number
 
 SPACES = " "  # as a separator, any run of spaces and tabs
@@ -16,7 +16,7 @@ _SAMPLE_LINES = 300
 _QUOTED_NAMES = re.compile(r'"[^"]*"(?: +"[^"]*")+')  # as R's write.table begins
 
 
-def find_dialect(job: Job, head: list[str]) -> tuple[str, Layout | None]:
+def find_dialect(job: Job, head: list[str]) -> tuple[str, FileLayout | None]:
     source = job.source
     skipped = source.skip_lines or 0
     separator = source.separator
@@ -49,7 +49,7 @@ def _has_row_names(lines: list[str], rows: list[Row]) -> bool:
     )
 
 
-def _nist_layout(head: list[str]) -> Layout | None:
+def _nist_layout(head: list[str]) -> FileLayout | None:
     """Prose, then `Data:` with the names, perhaps a rule, and nothing but numbers."""
     at = max((at for at, line in enumerate(head[:_SAMPLE_LINES]) if line.startswith("Data: ")), default=0)
     if not at:
@@ -58,7 +58,7 @@ def _nist_layout(head: list[str]) -> Layout | None:
     start = at + 1 + (re.match(r"-+\s*$", "".join(head[at + 1 : at + 2])) is not None)
     cells = "".join(head[start : start + 1]).split()
     return (
-        Layout(names, len(names), start + 1)
+        FileLayout(names, len(names), start + 1)
         if 0 < len(cells) == len(names) and all(map(is_number, cells))
         else None
     )
@@ -69,7 +69,7 @@ def _rows(lines: list[str], separator: str, skipped: int = 0) -> list[Row]:
         words, counts = words_of(strings([" ".join(line.split()) for line in lines]), quoted=True)
         rest = (word.strip(PADDING) for word in words.to_pylist())
         return [Row(at, [*islice(rest, count)], at) for at, count in enumerate(counts.tolist(), skipped + 1)]
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * MOST_LINE_LENGTH))
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_LENGTH))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
     for cells in reader:

@@ -38,7 +38,7 @@ _FOREIGN |= {".ods", ".xlsb", ".sav", ".dta", ".sas7bdat", ".rds", ".rdata", ".p
 _SAVE_AS = "save the table as CSV, Parquet or xlsx"
 
 
-class Shard:
+class Assembly:
     """The table that a source's files add up to."""
 
     def __init__(self, source: Source, emit: Callable[[Block], None]) -> None:
@@ -79,9 +79,9 @@ class Shard:
         return self._sparse.finish(notes) if self._family == "coordinates" else self._dense.finish(notes)
 
     def _add_described(self, job: Job) -> None:
-        from .systemds import Description
+        from .systemds import Metadata
 
-        described = Description.beside(job)
+        described = Metadata.beside(job)
         job.note("described by", "its .mtd file")
         if described.format == "csv":
             self._join(job, "csv")

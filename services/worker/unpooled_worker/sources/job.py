@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from unpooled.errors import DataError, UnpooledError
+from unpooled.protocol.errors import DataError, UnpooledError
 
 from .source import Source
 
-MOST_BLOCK_ROWS = 2**21
-MOST_DENSE_COLUMNS = 100_000
-MOST_SPARSE_COLUMNS = 2**21
-MOST_LINE_LENGTH = 2**24
+MAX_BLOCK_ROWS = 2**21
+MAX_DENSE_COLUMNS = 100_000
+MAX_SPARSE_COLUMNS = 2**21
+MAX_LINE_LENGTH = 2**24
 
 
 @dataclass

@@ -5,9 +5,9 @@ import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime, time
 
-from .model import MOST_LABELS
+from .model import MAX_LABELS
 
-MOST_LABEL_CHARACTERS = 2**24
+MAX_LABEL_CHARACTERS = 2**24
 
 _CLOCK = r"(?:[ T,]+(?P<clock>\d\d?:\d\d.*))?"
 _DATES = [
@@ -81,7 +81,7 @@ class Labels:
             label = standard(label, self._date_order) or label
         code = self._spellings[spelling] = self._codes.setdefault(label, len(self._codes))
         self._characters += len(spelling)
-        if len(self._codes) > MOST_LABELS or self._characters > MOST_LABEL_CHARACTERS:
+        if len(self._codes) > MAX_LABELS or self._characters > MAX_LABEL_CHARACTERS:
             self.overflowed, self._codes, self._spellings = True, {}, {}
         return code
 

@@ -12,7 +12,7 @@ from .naming import Statements
 from .notation import is_number, missing_markers
 from .source import name_key
 
-_MOST_TITLE_ROWS = 50
+_MAX_TITLE_ROWS = 50
 _EVIDENCE_CELLS = 20_000
 _SLIP = re.compile(r"[^\w]*\d|#[A-Z/0]+[!?]")  # more like a mistyped number than a name: <5, 12kg, #REF!
 
@@ -27,18 +27,18 @@ class Row(NamedTuple):
         return len(self.cells) - self.cells.count("")
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     header: list[str] | None
     width: int
     first_line: int  # of the data
 
 
-def find_layout(job: Job, sample: list[Row]) -> Layout | None:
+def find_layout(job: Job, sample: list[Row]) -> FileLayout | None:
     """None if the file has no cells. `sample` starts after any lines that the source skips."""
     rows = [row for row in sample if row.filled]
     if not rows:
         are_records = job.source.split != "rows" and sample and sample[0].cells
-        return Layout(None, len(sample[0].cells), sample[0].line) if are_records else None
+        return FileLayout(None, len(sample[0].cells), sample[0].line) if are_records else None
     source = job.source
     markers = set(missing_markers(source)).union(*source.column_missing.values())
     titles = 0 if source.skip_lines is not None else _count_titles(rows, markers, source.header)
@@ -48,7 +48,7 @@ def find_layout(job: Job, sample: list[Row]) -> Layout | None:
         job.note("lines skipped at the top", str(first.line - 1))
     if not (_is_header(job, first, below, markers) if source.header is None else source.header):
         job.note("header", "none")
-        return Layout(None, len(first.cells), first.line if titles else sample[0].line)
+        return FileLayout(None, len(first.cells), first.line if titles else sample[0].line)
     job.note("header", f"{job.unit} {first.line}")
     header = [first.cells[0].removeprefix("# "), *first.cells[1:]]  # as numpy writes it
     # The header and the data need not agree on a separator at the end of the line.
@@ -56,7 +56,7 @@ def find_layout(job: Job, sample: list[Row]) -> Layout | None:
         header = [*header, ""]
     elif below and not header[-1] and len(below[0].cells) == len(header) - 1:
         header = header[:-1]
-    return Layout(header, len(header), first.last_line + 1)
+    return FileLayout(header, len(header), first.last_line + 1)
 
 
 def _count_titles(rows: list[Row], markers: set[str], has_header: bool | None) -> int:
@@ -83,7 +83,7 @@ def _rows_above_names(
     used = len({at for row in tail for at, cell in enumerate(row.cells[:width]) if cell})
     has_numbers = not all(map(_all_words, tail))
     gaps = [False, *(later.line > earlier.last_line + 1 for earlier, later in pairwise(rows)), False]
-    for count, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for count, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         names = [cell for cell in row.cells if cell]
         # The first column may go without a name, as an index does.
         is_full = len(names) >= used - (used > 1 and not row.cells[0]) and len(row.cells) >= width - 1

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from unpooled.errors import DataError
+from unpooled.protocol.errors import DataError
 
 from . import tokens
 from .arrays import Floats, Integers, Mask, to_arrow, to_numpy, where, words_of
-from .job import MOST_SPARSE_COLUMNS, Job, state
+from .job import MAX_SPARSE_COLUMNS, Job, state
 from .labels import Labels
 from .model import Table
 from .naming import column_names
@@ -166,8 +166,8 @@ class LibsvmReader:
             (unordered, "the indices do not ascend; sort each line's entries, and give each index once"),
             ((has_qid != self._has_qid)[rows], "some lines have a qid and others have none; give it on all"),
             (
-                slots > _INDEX_0 + MOST_SPARSE_COLUMNS,
-                f"an index is past the limit of {MOST_SPARSE_COLUMNS:,}",
+                slots > _INDEX_0 + MAX_SPARSE_COLUMNS,
+                f"an index is past the limit of {MAX_SPARSE_COLUMNS:,}",
             ),
         ]
         if self._base == 1 and (source.index_base == 1 or source.names):

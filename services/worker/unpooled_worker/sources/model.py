@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Column:
     declared: Literal["scale", "nominal", "ordinal"] | None = None
     numbered: bool = False  # the file gave no name, so this is c1, c2, ...
     line: int | None = None  # where its first value stands, for errors about its type
-    # Text only, in order of appearance. None past MOST_LABELS, when the codes only mark presence.
+    # Text only, in order of appearance. None past MAX_LABELS, when the codes only mark presence.
     labels: list[str] | None = None
 
 

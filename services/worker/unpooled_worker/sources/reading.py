@@ -20,10 +20,10 @@ def read(
     The result does not depend on `threads`. Both callbacks run on the caller's thread.
     """
     # Late, so that a worker whose cache is current never loads Arrow.
-    from .formats import Shard
+    from .formats import Assembly
 
     paths = source.data_files()
-    shard = Shard(source, emit)
+    shard = Assembly(source, emit)
     notes = {"files": str(len(paths))} if len(paths) > 1 else {}
     for done, path in enumerate(paths):
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from .arrays import Integers
-from .job import MOST_LINE_LENGTH, Job
+from .job import MAX_LINE_LENGTH, Job
 from .streams import Lines
 
 _QUOTE, _NEWLINE = b'"\n'
@@ -31,7 +31,7 @@ def records(job: Job, runs: Iterable[Lines], separator: str) -> Iterator[Lines]:
             starts = line + np.concatenate([[0], closing + 1])
             yield Lines(data, breaks[closing] + 1, starts[:-1])
             rest, line = data[breaks[closing[-1]] + 1 :], int(starts[-1])
-        if len(rest) > MOST_LINE_LENGTH:
+        if len(rest) > MAX_LINE_LENGTH:
             break
     if rest:
         raise job.error(_UNCLOSED, line)

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from unpooled.errors import DataError, SettingsError, explain
+from unpooled.protocol.errors import DataError, SettingsError, explain
 
 Split = Literal["rows", "columns", "blocks"]
 Format = Literal["csv", "parquet", "arrow", "xlsx", "npy", "libsvm", "ijv", "matrixmarket"]

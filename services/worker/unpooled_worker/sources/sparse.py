@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .arrays import Floats, Integers, Mask
-from .job import MOST_BLOCK_ROWS, MOST_SPARSE_COLUMNS, Job
+from .job import MAX_BLOCK_ROWS, MAX_SPARSE_COLUMNS, Job
 from .model import Block, Column, Table
 from .naming import Statements, column_names
 from .notation import marker_values
@@ -34,8 +34,8 @@ class SparseTable:
 
     def begin(self, job: Job, width: int) -> None:
         """Start a matrix that states its width."""
-        if width > MOST_SPARSE_COLUMNS:
-            raise job.error(f"{width:,} columns are more than the limit of {MOST_SPARSE_COLUMNS:,}")
+        if width > MAX_SPARSE_COLUMNS:
+            raise job.error(f"{width:,} columns are more than the limit of {MAX_SPARSE_COLUMNS:,}")
         if self._names is not None and len(self._names) != width:
             raise job.error(f"it has {width:,} columns, but the files before it have {len(self._names):,}")
         self._names = column_names(job, None, width)
@@ -77,7 +77,7 @@ class SparseTable:
         self.rows += count
         while (
             sum(len(entries.rows) for entries in self._waiting) > self._block_values
-            or self.rows - self._emitted > MOST_BLOCK_ROWS
+            or self.rows - self._emitted > MAX_BLOCK_ROWS
         ):
             self._emit_block()
 
@@ -99,7 +99,7 @@ class SparseTable:
         rows, slots, values = (
             waiting[0] if len(waiting) == 1 else map(np.concatenate, zip(*waiting, strict=True))
         )
-        stop = min(self.rows, self._emitted + MOST_BLOCK_ROWS)
+        stop = min(self.rows, self._emitted + MAX_BLOCK_ROWS)
         if len(rows) > self._block_values:
             stop = min(stop, max(int(rows[self._block_values]), self._emitted + 1))
         taken = int(np.searchsorted(rows, stop))

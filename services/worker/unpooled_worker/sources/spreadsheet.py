@@ -21,7 +21,7 @@ from .notation import PADDING
 
 _SAMPLE_ROWS = 200
 _BATCH_CELLS = 2**15
-_MOST_REMARKS = 20
+_MAX_REMARKS = 20
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
@@ -143,8 +143,8 @@ def _choose_sheet(job: Job, book: Any) -> tuple[Any, int]:
 def _likeness_to_table(sheet: Any) -> int:
     """0 if it is empty, 1 if it holds only a few lines of remarks, else 2."""
     rows = ([cell.value for cell in row if cell.value is not None] for row in _cells(sheet))
-    filled = list(islice(filter(None, rows), _MOST_REMARKS + 1))
-    are_remarks = len(filled) <= _MOST_REMARKS and all(len(r) == 1 and isinstance(r[0], str) for r in filled)
+    filled = list(islice(filter(None, rows), _MAX_REMARKS + 1))
+    are_remarks = len(filled) <= _MAX_REMARKS and all(len(r) == 1 and isinstance(r[0], str) for r in filled)
     return bool(filled) + (not are_remarks)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import webencodings
 
 from .arrays import Integers, cut
-from .job import MOST_LINE_LENGTH, Job, state
+from .job import MAX_LINE_LENGTH, Job, state
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
 CHUNK_BYTES = 2**20
@@ -68,8 +68,8 @@ def line_runs(job: Job, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]
             if data and not more and not data.endswith(b"\n"):
                 data += b"\n"
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-            if (ends[0] if len(ends) else len(data)) > MOST_LINE_LENGTH:
-                raise job.error(f"the line is longer than the limit of {MOST_LINE_LENGTH:,} bytes", line)
+            if (ends[0] if len(ends) else len(data)) > MAX_LINE_LENGTH:
+                raise job.error(f"the line is longer than the limit of {MAX_LINE_LENGTH:,} bytes", line)
             rest = data[ends[-1] :] if len(ends) else data
             if len(ends):
                 yield Lines(data, ends, np.arange(line, line + len(ends)), raw.tell() / total)
@@ -100,6 +100,6 @@ def head(job: Job) -> list[str]:
         for run in runs:
             lines += run.texts().to_pylist()
             size += len(run.data) if len(lines) > skipped else 0
-            if size >= _HEAD_BYTES and (len(lines) > skipped + _HEAD_LINES or size > MOST_LINE_LENGTH):
+            if size >= _HEAD_BYTES and (len(lines) > skipped + _HEAD_LINES or size > MAX_LINE_LENGTH):
                 break
     return lines[: job.source.last_line]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.errors import DataError
+from unpooled.protocol.errors import DataError
 
 from .model import Block, Column
 from .reading import read

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from unpooled.errors import DataError, explain
+from unpooled.protocol.errors import DataError, explain
 
 from .delimited import read_delimited
 from .dense import DenseTable
@@ -14,7 +14,7 @@ from .source import sidecar
 from .streams import head
 
 
-class Description(BaseModel):
+class Metadata(BaseModel):
     data_type: Literal["matrix", "frame"] = "matrix"
     format: Literal["csv", "text", "mm", "libsvm"] = "text"
     # SystemDS writes -1 for what it does not know.
@@ -28,7 +28,7 @@ class Description(BaseModel):
     na_strings: tuple[str, ...] = Field((), alias="naStrings")
 
     @classmethod
-    def beside(cls, job: Job) -> "Description":
+    def beside(cls, job: Job) -> "Metadata":
         path = sidecar(job.path)
         with replace(job, path=path).reading():
             try:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from unpooled.errors import DataError
+from unpooled.protocol.errors import DataError
 
 from .arrays import Floats, Integers, matches, to_numpy, where
 from .notation import among, missing_markers, parse

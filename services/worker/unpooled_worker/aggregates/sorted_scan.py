@@ -1,0 +1,121 @@
+"""Searches in one sorted page. A value's key is an integer that orders as the value does."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.exact.fixed import Fixed
+from unpooled_worker.compiled import inline, kernel
+from unpooled_worker.storage.page import Page
+from unpooled_worker.storage.powers import Span, sum_powers
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+_MAGNITUDE = (1 << 63) - 1
+
+
+def flipped(bits: Integers) -> Integers:
+    """From a double's bits to its key, and back."""
+    return np.asarray(bits ^ (bits >> 63 & _MAGNITUDE))
+
+
+@inline
+def _key(bits: int) -> int:
+    return bits ^ (bits >> 63 & _MAGNITUDE)
+
+
+@inline
+def _past(bits: Any, begin: int, end: int, key: int) -> int:
+    """The first place with a larger key. It gallops, since that place is often near."""
+    step = 1
+    while begin + step < end and _key(bits[begin + step - 1]) <= key:
+        begin, step = begin + step, 8 * step
+    end = min(end, begin + step)
+    while begin < end:
+        middle = (begin + end) // 2
+        if _key(bits[middle]) <= key:
+            begin = middle + 1
+        else:
+            end = middle
+    return begin
+
+
+@kernel("i8[:] i8[:] i8[:] i8[:] i8 !u4[::]")
+def _count_digits(bits: Any, begins: Any, ends: Any, firsts: Any, shift: int, counts: Any) -> None:
+    digits, rest = counts.shape[1], (1 << shift) - 1
+    for target, first in enumerate(firsts):
+        at, end = begins[target], ends[target]
+        if at < end and _key(bits[at]) < first:
+            at = _past(bits, at, end, first - 1)
+        while at < end:
+            key = _key(bits[at])
+            digit = np.uint64(key ^ first) >> np.uint64(shift)
+            if digit >= digits:
+                break
+            following = _past(bits, at, end, key | rest)
+            counts[target, digit] = following - at
+            at = following
+
+
+def count_digits(
+    page: Page, slots: Integers, firsts: Integers, shift: int, digits: int
+) -> NDArray[np.uint32]:
+    """For each slot, how many keys lie in each of `digits` steps of `1 << shift` from its first key."""
+    counts = np.zeros((len(slots), digits), np.uint32)
+    _count_digits(page.values.view(np.int64), *page.bounds(slots), firsts, shift, counts)
+    return counts
+
+
+@kernel("i8[:] !i8[:] i8[:] i8[:]")
+def _advance(bits: Any, begins: Any, ends: Any, keys: Any) -> None:
+    for target, key in enumerate(keys):
+        begins[target] = _past(bits, begins[target], ends[target], key)
+
+
+def rest_of_lone(page: Page, slots: Integers, firsts: Integers, bits: int) -> Integers:
+    """For each slot, the last `bits` of its one key that has the other bits of its first; 0 for none."""
+    values, (begins, ends) = page.values.view(np.int64), page.bounds(slots)
+    _advance(values, begins, ends, np.maximum(firsts, -_MAGNITUDE) - 1)
+    rests, there = np.zeros_like(firsts), begins < ends
+    rests[there] = flipped(values[begins[there]]) ^ firsts[there]
+    return np.asarray(rests * (rests >> bits == 0))
+
+
+def sum_between(page: Page, slots: Integers, lows: Floats, highs: Floats, span: Span) -> Fixed:
+    """For each slot, the exact sum of the values strictly between two."""
+    bits, (begins, ends) = page.values.view(np.int64), page.bounds(slots)
+    _advance(bits, begins, ends, flipped(lows.view(np.int64)))
+    stops = begins.copy()
+    _advance(bits, stops, ends, flipped(highs.view(np.int64)) - 1)
+    return sum_powers(page.values, begins, stops, span, 1)[1]
+
+
+def tails(page: Page, slots: Integers, rows: int) -> Floats:
+    """For each slot, so many of the least of x and of -x, or inf: (2, rows, slots)."""
+    (begins, ends), steps = page.bounds(slots), np.arange(rows)[:, None]
+    found, there = np.full((2, rows, len(slots)), np.inf), steps < ends - begins
+    found[0, there], found[1, there] = (
+        page.values[(begins + steps)[there]],
+        -page.values[(ends - 1 - steps)[there]],
+    )
+    return found
+
+
+@kernel("i8[:] i8[:] i8[:] i8[:] !i8[::]")
+def _find_runs(bits: Any, begins: Any, ends: Any, most: Any, runs: Any) -> int:
+    found = 0
+    for target in range(len(begins)):
+        at, stop = begins[target], found + most[target]
+        while at < ends[target] and found < stop:
+            following = _past(bits, at, ends[target], _key(bits[at]))
+            runs[0, found], runs[1, found], runs[2, found] = target, bits[at], following - at
+            at, found = following, found + 1
+    return found
+
+
+def distinct(page: Page, slots: Integers, most: Integers) -> Integers:
+    """Up to `most` different values of each slot, as rows of: its index in `slots`, bits, and count."""
+    begins, ends = page.bounds(slots)
+    runs = np.empty((3, np.minimum(ends - begins, most).sum()), np.int64)
+    return runs[:, : _find_runs(page.values.view(np.int64), begins, ends, most, runs)]

@@ -1,0 +1,187 @@
+"""Cut points from the exact pooled quantiles of the values as float32, which is how XGBoost compares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.exact.pool import Pool
+from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.compiled import inline, kernel
+from unpooled_worker.storage.kinds import COLUMNS, SORTED, SORTED_WITH_ROWS, starts_of
+from unpooled_worker.storage.page import Page
+from unpooled_worker.tables.table import Data
+
+from .refine import KEY_BITS, LARGEST, ZERO, Runs, keys_of, refine, values_of
+from .scratch import Scratch
+
+Flags = NDArray[np.bool_]
+_KEYS = (1 << KEY_BITS) - 1
+_WEIGHT_BITS = 44  # of all the rows' weights, so that those of many columns can be added up
+_BYTES_A_BIN = 1 << 13  # what a search holds at its widest
+_MAX_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Hessians:
+    """The rows' weights: their hessians over all classes, whose pooled sum has at most `bits` bits."""
+
+    scratch: Scratch
+    bits: int
+
+    def of(self, page: Page) -> Integers:
+        with self.scratch.rows(page) as rows:
+            return np.asarray(-(-rows.gradients[..., 1].sum(axis=0) >> max(self.bits - _WEIGHT_BITS, 0)))
+
+
+@inline
+def _reach(values: Any, begin: int, end: int, key: int) -> int:
+    """The first place whose value, as a finite float32, has at least this key."""
+    while begin < end:
+        middle = (begin + end) // 2
+        bits = np.int64(np.float32(min(max(values[middle], -LARGEST), LARGEST)).view(np.int32))
+        if (-bits if bits < 0 else ZERO + bits) < key:
+            begin = middle + 1
+        else:
+            end = middle
+    return begin
+
+
+@kernel("f8[:] i4[:] i8[:] i8[:] i8[:] i8[:] i8 !i8[:::]")
+def _tally(
+    values: Any, rows: Any, weights: Any, begins: Any, ends: Any, firsts: Any, shift: int, sums: Any
+) -> None:
+    digits = sums.shape[1]
+    for run, first in enumerate(firsts):
+        at = _reach(values, begins[run], ends[run], first)
+        end = _reach(values, at, ends[run], first + (digits << shift))
+        for digit in range(digits):
+            stop = _reach(values, at, end, first + (digit + 1 << shift))
+            sums[run, digit, 0] = stop - at
+            if sums.shape[2] > 1:
+                weight = 0
+                for row in rows[at:stop]:
+                    weight += weights[row]
+                sums[run, digit, 1] = weight
+            at = stop
+
+
+def _count(
+    page: Page, slots: Integers, firsts: Integers, shift: int, digits: int, hessians: Hessians | None
+) -> Integers:
+    sums = np.zeros((len(slots), digits, 2 if hessians else 1), np.int64)
+    weights = hessians.of(page) if hessians else np.zeros(0, np.int64)
+    rows = page.arrays.get("indices", np.zeros(0, np.int32))
+    _tally(page.values, rows, weights, *page.bounds(slots), firsts, shift, sums)
+    return sums
+
+
+def _present(page: Page, slots: Integers, hessians: Hessians | None) -> Integers:
+    """For each slot, the count and the weight of the rows that have a value."""
+    lanes = np.array([np.ones(page.rows, np.int64), *([hessians.of(page)] if hessians else [])])
+    holes = np.flatnonzero(np.isnan(page.values))
+    rows = page.arrays["indices"][holes] if page.sparse else holes % page.rows
+    before = np.array([starts_of(lane[rows]) for lane in lanes])
+    begins, ends = (holes.searchsorted(bound) for bound in page.bounds(slots))
+    return np.asarray(lanes.sum(axis=1) - (before[:, ends] - before[:, begins]).T)
+
+
+def _ends(runs: Runs) -> Flags:
+    """Which runs are the first of their column, and which the last."""
+    edges = np.zeros(len(runs.places) + 1, np.bool_)
+    edges[runs.starts] = True
+    return np.array([edges[:-1], edges[1:]])
+
+
+@dataclass(frozen=True)
+class CutFinder:
+    data: Data
+    pool: Pool
+    max_bin: int
+    least: int  # rows in a bin; above 1, no cut is a value that fewer rows have
+    sparse: bool  # a missing value counts as 0
+    memory: int
+
+    def cut(self, slots: Integers, hessians: Hessians | None) -> tuple[NDArray[np.float32], Integers]:
+        """Every slot's ascending cuts, and how many each has. A value below a cut is in an earlier bin."""
+        step = min(max(self.memory // (self.max_bin * _BYTES_A_BIN), 1), _MAX_AT_ONCE)
+        parts = [self._cut(slots[at : at + step], hessians) for at in range(0, len(slots), step)]
+        cuts, sizes = zip((np.zeros(0, np.float32), slots[:0]), *parts, strict=True)
+        return np.concatenate(cuts), np.concatenate(sizes)
+
+    def _cut(self, slots: Integers, hessians: Hessians | None) -> tuple[NDArray[np.float32], Integers]:
+        most = [self.data.agreed.rows, *([2 << min(hessians.bits, _WEIGHT_BITS)] if hessians else [])]
+        zeros = np.zeros((len(slots), len(most)), np.int64)
+
+        def count(places: Integers, shift: int, digits: int) -> Integers:
+            groups, firsts = places >> KEY_BITS, places & _KEYS
+            kind = SORTED_WITH_ROWS if hessians else SORTED
+            sums = np.zeros((len(places), digits, len(most)), np.int64)
+            for part in self.data.map(kind, _count, slots[groups], firsts, shift, digits, hessians):
+                sums += part
+            near = np.flatnonzero((firsts <= ZERO) & (firsts + (digits << shift) > ZERO))
+            sums[near, ZERO - firsts[near] >> shift] += zeros[groups[near]]
+            return sums
+
+        # Sorted pages leave the zeros out.
+        present = self.data.map(
+            COLUMNS, _present, np.full_like(slots, -1) if self.sparse else slots, hessians
+        )
+        zeros += sum(present) - count(np.arange(len(slots)) << KEY_BITS, KEY_BITS, 1)[:, 0]
+
+        def search(choose: Callable[[Runs], Flags], digit_bits: int) -> Runs:
+            return refine(
+                self.pool,
+                count,
+                len(slots),
+                most,
+                lambda r: choose(r) & (r.sums[:, 0] >= self.least),
+                digit_bits,
+            )
+
+        # As in XGBoost, the bins share out what lies between the two extremes, which may hold most rows.
+        runs = search(lambda runs: np.logical_or(*_ends(runs)), 8)
+        margins = np.zeros((2, len(slots)), np.int64)
+        for margin, end in zip(margins, _ends(runs), strict=True):
+            margin[runs.groups[end]] = runs.sums[end, -1]
+        runs = search(lambda runs: self._marked(runs, margins), 4)
+        at = np.flatnonzero(self._marked(runs, margins) & ~_ends(runs)[0])
+        # The greatest value gets a bin of its own only if one is left.
+        at = at[np.arange(len(at)) - runs.groups[at].searchsorted(runs.groups[at]) < self.max_bin - 1]
+        cuts = values_of(runs.places[at] & _KEYS)
+        if self.least > 1:
+            at, cuts = self._guarded(
+                runs, at, lambda places: self.pool.sum(count(places, 0, 1)[:, 0, 0].copy())
+            )
+        return cuts, np.bincount(runs.groups[at], minlength=len(slots))
+
+    def _marked(self, runs: Runs, margins: Integers) -> Flags:
+        """The runs that hold a quantile or the greatest value, and all of a column that has few."""
+        before, sizes = starts_of(runs.sums[:, -1]), np.diff(starts := runs.starts)
+        marked = np.repeat(sizes <= self.max_bin + 1, sizes) | _ends(runs)[1]
+        many, steps = np.flatnonzero(sizes > self.max_bin + 1), np.arange(1, self.max_bin)
+        low, high = before[starts[many]] + margins[0, many], before[starts[many + 1]] - margins[1, many]
+        ranks = low[:, None] + (high - low)[:, None] * steps // self.max_bin
+        marked[before.searchsorted(ranks, "right") - 1] = True
+        return np.asarray(marked)
+
+    def _guarded(
+        self, runs: Runs, at: Integers, holders: Callable[[Integers], Integers]
+    ) -> tuple[Integers, NDArray[np.float32]]:
+        """Cuts between the runs instead of at values, with enough rows on both sides of each."""
+        groups = runs.groups
+        last = runs.places[at - 1] + (1 << runs.shifts[at - 1]) - 1
+        low, high = values_of(last & _KEYS), values_of(runs.places[at] & _KEYS)
+        cuts = np.where(last + 1 < runs.places[at], (low.astype(float) + high) / 2, low).astype(np.float32)
+        held = holders((groups[at] << KEY_BITS) + keys_of(cuts))
+        before, starts = starts_of(runs.sums[:, 0]), runs.starts
+        floors, ceilings = before[starts[groups[at]]], before[starts[groups[at] + 1]]
+        below = before[at] - held
+        kept, previous = [], 0
+        for cut in np.flatnonzero(((held == 0) | (held >= self.least)) & (ceilings - below >= self.least)):
+            if below[cut] - max(previous, floors[cut]) >= self.least:
+                kept.append(cut)
+                previous = below[cut]
+        return at[kept], cuts[kept]

@@ -1,0 +1,132 @@
+"""The objectives' gradients, as integers.
+
+Only +, -, * and / are used, in a fixed order, so every processor and vector lane gives the same bits.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from unpooled.protocol.errors import DataError
+from unpooled.protocol.requests import Boost
+from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.compiled import inline, kernel
+from unpooled_worker.storage.page import Page
+
+from .scratch import Scratch
+
+SQUARED, LOGISTIC, SOFTMAX, POISSON = range(4)
+LOSSES = {
+    "reg:squarederror": SQUARED,
+    "binary:logistic": LOGISTIC,
+    "multi:softprob": SOFTMAX,
+    "multi:softmax": SOFTMAX,
+    "count:poisson": POISSON,
+}
+DIVERGED = "training has left the range of float32; lower learning_rate"
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(9, -1, -1))
+_LOG_2 = 0.6931471805599453
+_EXPONENTS, _BIAS = 256, 126  # a float32 with the exponent e is below 2 ** (e - _BIAS)
+_SUM_BITS = 61
+_SLACK_BITS = 2  # of precision, that a round may lack before its gradients are computed again
+_RUN = 512
+
+
+@dataclass(frozen=True)
+class Scale:
+    """For gradients and for hessians: the integer 1 stands for 2 ** unit, and none is over 2 ** top."""
+
+    units: Integers
+    tops: Integers
+
+    @classmethod
+    def of(cls, exponents: Integers, precision: Integers, rows: int) -> Self:
+        """From the pooled counts of the exponents: the median gets `precision` bits, where sums have room."""
+        if exponents[:, -1].any():
+            raise DataError(DIVERGED)
+        below = exponents[:, 1:].cumsum(axis=1)
+        medians, largest = ((2 * below >= n * below[:, -1:]).argmax(axis=1) + 1 - _BIAS for n in (1, 2))
+        return cls(np.maximum(medians - 1 - precision, largest + rows.bit_length() - _SUM_BITS), largest)
+
+    @property
+    def bits(self) -> Integers:
+        return self.tops - self.units
+
+    def serves(self, needed: "Scale") -> bool:
+        return bool((needed.tops <= self.tops).all() and (self.units <= needed.units + _SLACK_BITS).all())
+
+
+@inline
+def _exp(x: float) -> float:
+    x = min(max(x, -700.0), 700.0)
+    twos = np.floor(x * (1 / _LOG_2) + 0.5)
+    rest, total = x - twos * _LOG_2, 0.0
+    for term in _TAYLOR:
+        total = total * rest + term
+    return total * np.int64(np.int64(np.int32(twos)) + 1023 << 52).view(np.float64)
+
+
+@kernel("i8 f8 f8 f4[::] f4[:] f8[:] f8[:] !i8[:::] !i8[::]")
+def _differentiate(
+    loss: int,
+    positive_weight: float,
+    step: float,
+    margins: Any,
+    labels: Any,
+    factors: Any,
+    limits: Any,
+    gradients: Any,
+    exponents: Any,
+) -> None:
+    first, second = np.empty(_RUN, np.float32), np.empty(_RUN, np.float32)
+    peaks, totals, damping = np.empty(_RUN), np.empty(_RUN), _exp(step)
+    factor_1, factor_2, limit_1, limit_2 = factors[0], factors[1], limits[0], limits[1]
+    for start in range(0, len(labels), _RUN):
+        y = labels[start : start + _RUN]
+        if loss == SOFTMAX:
+            peaks[:], totals[:] = -np.inf, 0.0
+            for group in range(len(margins)):
+                for at, margin in enumerate(margins[group, start : start + _RUN]):
+                    peaks[at] = max(peaks[at], margin)
+            for group in range(len(margins)):
+                for at, margin in enumerate(margins[group, start : start + _RUN]):
+                    totals[at] += _exp(margin - peaks[at])
+        for group in range(len(margins)):
+            x, pairs = margins[group, start : start + _RUN], gradients[group, start : start + _RUN]
+            if loss == SQUARED:
+                for at in range(len(y)):
+                    first[at], second[at] = x[at] - y[at], 1.0
+            elif loss == LOGISTIC:
+                for at in range(len(y)):
+                    p, weight = 1 / (1 + _exp(-np.float64(x[at]))), positive_weight if y[at] else 1.0
+                    first[at], second[at] = (p - y[at]) * weight, max(p * (1 - p), 1e-16) * weight
+            elif loss == SOFTMAX:
+                for at in range(len(y)):
+                    p = _exp(x[at] - peaks[at]) / totals[at]
+                    first[at], second[at] = p - (y[at] == group), max(2 * p * (1 - p), 1e-16)
+            else:
+                for at in range(len(y)):
+                    mean = _exp(np.float64(x[at]))
+                    first[at], second[at] = mean - y[at], mean * damping
+            for at in range(len(y)):
+                exponents[0, np.uint32(np.float32(first[at]).view(np.uint32) >> 23 & 255)] += 1
+                exponents[1, np.uint32(np.float32(second[at]).view(np.uint32) >> 23 & 255)] += 1
+            # A value past a limit shows in the exponents, and then these are not used.
+            for at in range(len(y)):
+                pairs[at, 0] = np.rint(min(max(first[at] * factor_1, -limit_1), limit_1))
+                pairs[at, 1] = np.rint(min(max(second[at] * factor_2, 1.0), limit_2))
+
+
+def differentiate(page: Page, scratch: Scratch, request: Boost, rounds: int, scale: Scale) -> Integers:
+    """Sets the rows' gradients after so many rounds, and counts their exponents. No hessian is 0."""
+    exponents = np.zeros((2, _EXPONENTS), np.int64)
+    terms = LOSSES[request.objective], request.scale_pos_weight, request.delta_step
+    factors, limits = np.ldexp(1.0, -scale.units), np.ldexp(1.0, scale.bits)
+    with scratch.rows(page) as rows:
+        _differentiate(
+            *terms, rows.margins[rounds % 2], rows.labels, factors, limits, rows.gradients, exponents
+        )
+        rows.nodes[:] = np.arange(scratch.classes)[:, None]
+    return exponents

@@ -1,0 +1,111 @@
+"""`unpooled inspect`: how a party's file is understood, before it joins."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from unpooled.render.terminal import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_MAX_SHOWN_COLUMNS = 500
+
+
+def inspect(
+    file: Path,
+    /,
+    *,
+    split: Literal["rows", "columns", "blocks"] = "rows",
+    format: Literal["table", "json"] = "table",
+) -> None:
+    """Show how a file is understood: its layout, and each column's type, count and range.
+
+    It reads the whole file, so it finds a fault in any line. Nothing is stored or sent.
+
+    Parameters
+    ----------
+    file
+        A data file, a folder, a glob, or a TOML file that describes one.
+    split
+        How the dataset is split among the parties. A row of empty cells is skipped only in a split by rows.
+    format
+        A table for people, or JSON with every column.
+    """
+    # Late, so that the other commands do not load them.
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from unpooled_worker.sources import Source
+    from unpooled_worker.sources.survey import survey
+
+    source = Source.at(file, split)
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Reading", total=1)
+        report = survey(source, os.cpu_count() or 1, lambda share: bar.update(task, completed=share))
+    if format == "json":
+        print(json.dumps(report, indent=2))
+    else:
+        _show(Console(markup=False, highlight=False, emoji=False), report)
+
+
+def check_data(given: dict[str, Any]) -> str:
+    """For `unpooled doctor`: read every dataset that a worker with these settings would serve."""
+    from unpooled_worker.service.settings import WorkerSettings
+    from unpooled_worker.sources import Source
+    from unpooled_worker.sources.survey import survey
+
+    settings, sizes = WorkerSettings.load(**given), []
+    for name, path in settings.data.items():
+        report = survey(Source.at(path, settings.split), settings.threads, lambda _: None)
+        rows, columns = _counted(report["rows"], "row"), _counted(len(report["columns"]), "column")
+        sizes.append(f"{name} has {rows} and {columns}")
+    return "; ".join(sizes)
+
+
+def _show(console: "Console", report: dict[str, Any]) -> None:
+    from rich import box
+    from rich.table import Table
+
+    columns = report["columns"]
+    size = f"{_counted(report['rows'], 'row')}, {_counted(len(columns), 'column')}"
+    console.print(printable(f"{report['source']}: {size}"), style="bold")
+    notes = Table.grid(padding=(0, 2))
+    notes.add_column(style="dim")
+    notes.add_column(overflow="fold")
+    for topic, finding in ({"split": report["split"]} | report["notes"]).items():
+        notes.add_row(topic, printable(finding))
+    console.print(notes)
+    if not columns:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("column", overflow="fold", max_width=24)
+    table.add_column("type", no_wrap=True)
+    table.add_column("count", justify="right", no_wrap=True)
+    table.add_column("missing", justify="right", no_wrap=True)
+    table.add_column("values", overflow="fold")
+    for name, column in list(columns.items())[:_MAX_SHOWN_COLUMNS]:
+        counts = f"{column['count']:,}", f"{column['missing']:,}"
+        table.add_row(printable(name), column["type"] or "", *counts, printable(_values(column)))
+    console.print()
+    console.print(table)
+    if len(columns) > _MAX_SHOWN_COLUMNS:
+        console.print(f"and {_counted(len(columns) - _MAX_SHOWN_COLUMNS, 'more column')}; see --format json")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _values(column: dict[str, Any]) -> str:
+    if not column["count"]:
+        return "none"
+    if column["holds"] == "numbers":
+        return f"{float(column['min']):.7g} to {float(column['max']):.7g}"
+    if column["categories"] is None:
+        return "too many labels to list"
+    labels = ", ".join(column["first_labels"])
+    is_whole = len(labels) <= 22 and len(column["first_labels"]) == column["categories"]
+    return f"{_counted(column['categories'], 'label')}: {labels if is_whole else labels[:19] + '...'}"

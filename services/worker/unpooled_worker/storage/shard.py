@@ -1,0 +1,138 @@
+"""One version of a party's data, as a folder of pages."""
+
+import hashlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from unpooled.protocol.errors import StorageError
+from unpooled_worker.sources import Block, Column, Source, Table, read
+
+from .engine import Engine
+from .kinds import COLUMNS, Kind, on_page
+from .page import Damaged, Page, fetch, write
+from .summary import Summary
+
+T = TypeVar("T")
+Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
+MANIFEST = "manifest"
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or "an I/O error"
+        raise StorageError(f"the page cache in FEDERATED_CACHE_DIR cannot be used: {reason}") from None
+
+
+def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary]:
+    return write(COLUMNS.path(folder, number), page), Summary.of(page)
+
+
+def build(
+    source: Source,
+    folder: Path,
+    page_values: int,
+    threads: int,
+    progress: Callable[[float], None] = lambda _: None,
+) -> Page:
+    """Write the source's column pages, and return the manifest that would make them a shard."""
+    writing: deque[Future[tuple[bytes, Summary]]] = deque()
+    summary, content, pages, rows = Summary.empty(), hashlib.sha256(), 0, 0
+
+    def settle(most: int) -> None:
+        nonlocal summary
+        while len(writing) > most:
+            with storing():
+                checksum, part = writing.popleft().result()
+            content.update(checksum)
+            summary += part
+
+    def emit(block: Block) -> None:
+        nonlocal pages, rows
+        arrays = {name: getattr(block, name) for name in ("values", "starts", "indices")}
+        page = Page(rows, block.rows, {name: array for name, array in arrays.items() if array is not None})
+        writing.append(writers.submit(store_columns, page, folder, pages))
+        pages, rows = pages + 1, rows + block.rows
+        settle(threads)
+
+    with ThreadPoolExecutor(threads) as writers:
+        table = read(source, emit, block_values=page_values, threads=threads, progress=progress)
+        settle(0)
+    columns = [vars(column) for column in table.columns]
+    content.update(repr(columns).encode())
+    facts = {"pages": pages, "version": content.hexdigest()[:16], "table": vars(table) | {"columns": columns}}
+    return Page(0, table.rows, summary.arrays(), facts)
+
+
+@dataclass(eq=False)
+class Pages:
+    """A folder of column pages, and what is derived from them."""
+
+    folder: Path
+    count: int
+    summary: Summary
+    engine: Engine
+    repair: Callable[[Watch], None] | None = None  # writes the column pages again
+    fetches: Counter[str] = field(default_factory=Counter)
+    _scanned: set[str] = field(default_factory=set)
+
+    def map(
+        self, kind: Kind, function: Callable[..., T], *arguments: Any, watch: Watch, light: bool = False
+    ) -> Iterator[T]:
+        """`function(page, *arguments)` for each page, in row order.
+
+        A `light` function touches little of a page, and costs less than handing it to a thread.
+        """
+        done, repaired = 0, False
+        text = "scanning" if kind.name in self._scanned else "preparing pages"
+
+        def check() -> None:
+            watch(text, done / self.count)
+
+        while done < self.count:
+            calls: Iterator[tuple[Any, ...]] = (
+                (kind, self.folder, n, function, *arguments) for n in range(done, self.count)
+            )
+            if not self.engine.remote and (self.count == 1 or (light and kind.name in self._scanned)):
+                results: Iterator[T] = (on_page(*call) for call in calls)
+            else:
+                results = self.engine.map(on_page, calls, check)
+            try:
+                with storing():
+                    for result in results:
+                        done += 1
+                        self.fetches[kind.name] += 1
+                        check()
+                        yield result
+            except Damaged:
+                if repaired or self.repair is None:
+                    raise StorageError("the page cache in FEDERATED_CACHE_DIR keeps losing pages") from None
+                self.repair(watch)
+                repaired = True
+        self._scanned.add(kind.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    source: Source
+    table: Table
+    version: str  # a digest of the content
+    pages: Pages
+
+    @classmethod
+    def open(cls, source: Source, folder: Path, engine: Engine) -> Self:
+        manifest = fetch(folder / MANIFEST)
+        table = manifest.facts["table"]
+        return cls(
+            source,
+            Table(**table | {"columns": [Column(**column) for column in table["columns"]]}),
+            manifest.facts["version"],
+            Pages(folder, manifest.facts["pages"], Summary.stored_in(manifest), engine),
+        )

@@ -1,0 +1,269 @@
+"""How the parties' shards fit together as one table. No I/O."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.lazy import lazy
+from unpooled.protocol.errors import DataError, UsageError
+from unpooled.protocol.messages import Model
+from unpooled_worker.disclosure.policy import Rules
+from unpooled_worker.sources import Source, Table
+from unpooled_worker.sources.source import Split, name_key
+
+Type = Literal["scale", "nominal", "ordinal"]
+Range = tuple[int, int]
+ABSENT = -1  # the slot of a column that another party holds
+ALL_ZERO = 1 << 40  # the slot of a sparse column that has no entry at this party
+
+
+class ShardSchema(Model):
+    """What a party tells the others, sealed, about its shard. In a split by rows it hides their number."""
+
+    split: Split
+    rules: Rules
+    names: list[str]
+    holds: list[Literal["numbers", "text", "nothing"]]
+    declared: list[Type | None]
+    lines: list[int | None]
+    numbered: list[bool]
+    open_ended: bool
+    rows: int | None
+    row_range: Range | None
+    column_range: Range | None
+
+    @classmethod
+    def of(cls, source: Source, table: Table, rules: Rules) -> Self:
+        return cls(
+            split=source.split,
+            rules=rules,
+            names=[column.name for column in table.columns],
+            holds=[column.holds for column in table.columns],
+            declared=[column.declared for column in table.columns],
+            lines=[column.line for column in table.columns],
+            numbered=[column.numbered for column in table.columns],
+            open_ended=table.open_ended,
+            rows=None if source.split == "rows" else table.rows,
+            row_range=source.row_range,
+            column_range=source.column_range,
+        )
+
+    def names_from(self, offset: int) -> list[str]:
+        """Columns without names are numbered on from the parties before."""
+        pairs = list(zip(self.names, self.numbered, strict=True))
+        offset += bool(offset) and ("c0", True) in pairs
+        return [f"c{int(name[1:]) + offset}" if numbered and offset else name for name, numbered in pairs]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The pooled table's columns."""
+
+    names: list[str]
+    types: list[Type]
+    text: NDArray[np.bool_]
+    places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
+    holders: NDArray[np.bool_]  # (parties, columns)
+
+    @lazy
+    def categorical(self) -> NDArray[np.bool_]:
+        return np.array([kind != "scale" for kind in self.types], np.bool_)
+
+    @lazy
+    def _by_key(self) -> dict[str, int]:
+        return {name_key(name): place for place, name in enumerate(self.names)}
+
+    def numeric(self, names: Iterable[str] | None) -> NDArray[np.int64]:
+        """For a figure that mixes columns: those named, which must hold numbers, or all that do."""
+        found = self.find(names)
+        text = found[self.text[found]]
+        if len(text) and (names is not None or len(text) == len(found)):
+            raise UsageError(f"the column {self.names[text[0]]!r} holds text, and this figure needs numbers")
+        return found.compress(~self.text[found])
+
+    def find(self, names: Iterable[str] | None) -> NDArray[np.int64]:
+        """The places of these columns, or of all."""
+        if names is None:
+            return np.arange(len(self.names))
+        found: dict[int, None] = {}
+        for name in names:
+            if (place := self._by_key.get(name_key(name))) is None:
+                near = difflib.get_close_matches(name, self.names[:2000], 3) or self.names
+                raise UsageError(f"there is no column {name!r}; there are {listed(map(repr, near))}")
+            if place in found:
+                raise UsageError(f"the column {name!r} is named twice")
+            found[place] = None
+        return np.array(list(found), np.int64)
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _sides(values: Iterable[object], parties: Iterable[str]) -> str:
+    """Such as "rows at a, b; columns at c"."""
+    holding = defaultdict(list)
+    for value, party in zip(values, parties, strict=True):
+        holding[value].append(party)
+    return "; ".join(f"{value} at {listed(names)}" for value, names in holding.items())
+
+
+def fit(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Columns:
+    splits = [schema.split for schema in schemas]
+    if len(set(splits)) > 1:
+        raise DataError(f"the parties disagree on the split: {_sides(splits, parties)}")
+    arrange = {"rows": _by_rows, "columns": _by_columns, "blocks": _in_blocks}[splits[0]]
+    names, own_names, ranges = arrange(parties, schemas)
+    if not names:
+        raise DataError(f"the dataset has no columns: it is empty at {listed(parties)}")
+    by_key = {name_key(name): place for place, name in enumerate(names)}
+    places = [np.array([by_key[name_key(name)] for name in own], np.int64) for own in own_names]
+    holders = np.zeros((len(parties), len(names)), np.bool_)
+    for row, (start, stop) in zip(holders, ranges, strict=True):
+        row[start:stop] = True
+    return Columns(names, *_types(parties, schemas, names, places), places, holders)
+
+
+Arrangement = tuple[list[str], list[list[str]], list[Range]]  # the pooled names; each party's, and its range
+
+
+def _by_rows(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrangement:
+    _check_related(parties, schemas)
+    spellings: dict[str, str] = {}
+    for schema in schemas:
+        for name in schema.names:
+            spellings.setdefault(name_key(name), name)
+    numbered = {
+        n for o in schemas if o.open_ended for n, flag in zip(o.names, o.numbered, strict=True) if flag
+    }
+    names = list(spellings.values())
+    if numbered:
+        names.sort(key=lambda name: int(name[1:]) if name in numbered else -1)
+    for party, schema in zip(parties, schemas, strict=True):
+        if schema.names:  # an empty file has no header to disagree with
+            _check_has(party, schema.names, [n for n in names if not (schema.open_ended and n in numbered)])
+    return names, [schema.names for schema in schemas], [(0, len(names))] * len(schemas)
+
+
+def _check_related(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> None:
+    """Names that are all different may be a first row of data, so none is quoted."""
+    kinds = {party: all(o.numbered) for party, o in zip(parties, schemas, strict=True) if o.names}
+    if len(set(kinds.values())) > 1 and not any(schema.open_ended for schema in schemas):
+        bare = listed(party for party, numbered in kinds.items() if numbered)
+        raise DataError(
+            f"the other parties name their columns, but {bare} has no header; state `names` in a TOML file"
+        )
+    (first, keys), *others = [
+        (party, set(map(name_key, schema.names)))
+        for party, schema in zip(parties, schemas, strict=True)
+        if schema.names
+    ] or [("", set())]
+    if strangers := [party for party, own in others if keys.isdisjoint(own)]:
+        raise DataError(
+            f"{first} has no column name in common with {listed(strangers)}; does a file lack its header "
+            "line, or is this a split by columns? `unpooled inspect` shows a party its names"
+        )
+
+
+def _check_has(party: str, own: list[str], wanted: list[str]) -> None:
+    keys = set(map(name_key, own))
+    if lacking := [name for name in wanted if name_key(name) not in keys]:
+        raise DataError(
+            f"{party} lacks the column {listed(map(repr, lacking))}, which another party has; "
+            f"its first line gives {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
+        )
+
+
+def _by_columns(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrangement:
+    lengths = [f"{schema.rows:,} rows" for schema in schemas]
+    if len(set(lengths)) > 1:
+        raise DataError(f"a split by columns needs the same rows at every party: {_sides(lengths, parties)}")
+    own_names, offset = [], 0
+    for schema in schemas:
+        own_names.append(schema.names_from(offset))
+        numbers = [int(n[1:]) for n, flag in zip(own_names[-1], schema.numbered, strict=True) if flag]
+        offset = max([offset + len(schema.names), *numbers])
+    names = [name for own in own_names for name in own]
+    _check_distinct(names, [party for party, own in zip(parties, own_names, strict=True) for _ in own])
+    return names, own_names, list(pairwise(np.cumsum([0, *map(len, own_names)]).tolist()))
+
+
+def _check_distinct(names: list[str], holders: list[str]) -> None:
+    first: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if (earlier := first.setdefault(name_key(name), place)) != place:
+            raise DataError(
+                f"{holders[earlier]} and {holders[place]} both have a column {name!r}; "
+                "rename it or leave it out in a TOML file, or is this a split by rows?"
+            )
+
+
+def _in_blocks(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrangement:
+    rows = [schema.row_range or (0, 0) for schema in schemas]
+    ranges = [schema.column_range or (0, 0) for schema in schemas]
+    for party, schema, *stated in zip(parties, schemas, rows, ranges, strict=True):
+        for what, (start, stop), size in zip(
+            ("rows", "columns"), stated, (schema.rows, len(schema.names)), strict=True
+        ):
+            if stop - start != size:
+                raise DataError(f"{party} states {what} = [{start}, {stop}] but has {size:,} {what}")
+    _check_tiling(parties, rows, ranges)
+    own_names = [schema.names_from(start) for schema, (start, _) in zip(schemas, ranges, strict=True)]
+    width = max(stop for _, stop in ranges)
+    names, namers = [""] * width, [""] * width
+    for party, own, (start, stop) in reversed(list(zip(parties, own_names, ranges, strict=True))):
+        names[start:stop], namers[start:stop] = own, [party] * len(own)
+    for party, own, (start, stop) in zip(parties, own_names, ranges, strict=True):
+        _check_has(party, own, names[start:stop])
+    _check_distinct(names, namers)
+    return names, own_names, ranges
+
+
+def _check_tiling(parties: Sequence[str], rows: list[Range], columns: list[Range]) -> None:
+    height = max(stop for _, stop in rows)
+    for left, right in pairwise(sorted({0, *(edge for span in columns for edge in span)})):
+        blocks = sorted(
+            (*row_span, party)
+            for party, row_span, (start, stop) in zip(parties, rows, columns, strict=True)
+            if start <= left < stop and row_span[0] < row_span[1]
+        )
+        edges = [(0, 0, ""), *blocks, (height, height, "")]
+        for (_, end, above), (start, stop, below) in pairwise(edges):
+            where = f"rows [{min(end, start)}, {min(max(end, start), stop)}] of columns [{left}, {right}]"
+            if start < end:
+                raise DataError(f"the blocks of {above} and {below} overlap in {where}")
+            if start > end:
+                near = listed(filter(None, (above, below))) or listed(parties)
+                raise DataError(f"there is a gap: no party holds {where}, beside the blocks of {near}")
+
+
+def _types(
+    parties: Sequence[str], schemas: Sequence[ShardSchema], names: list[str], places: list[NDArray[np.int64]]
+) -> tuple[list[Type], NDArray[np.bool_]]:
+    holds: dict[int, tuple[str, str, int | None]] = {}
+    declared: dict[int, tuple[Type, str]] = {}
+    for party, schema, own in zip(parties, schemas, places, strict=True):
+        facts = zip(own.tolist(), schema.holds, schema.declared, schema.lines, strict=True)
+        for place, kind, stated, line in facts:
+            if kind != "nothing" and holds.setdefault(place, (kind, party, line))[0] != kind:
+                both = (holds[place], (kind, party, line))
+                sides = [f"{k} at {p}" + (f" (line {at})" if at else "") for k, p, at in both]
+                raise DataError(f"the column {names[place]!r} holds {' but '.join(sides)}")
+            if stated and declared.setdefault(place, (stated, party))[0] != stated:
+                sides = [" at ".join(side) for side in (declared[place], (stated, party))]
+                raise DataError(f"the column {names[place]!r} is declared {' but '.join(sides)}")
+    text = np.zeros(len(names), np.bool_)
+    text[[place for place, (kind, _, _) in holds.items() if kind == "text"]] = True
+    types: list[Type] = ["nominal" if flag else "scale" for flag in text]
+    for place, (stated, party) in declared.items():
+        if text[place] and stated == "scale":
+            raise DataError(f"the column {names[place]!r} is scale at {party} but text at {holds[place][1]}")
+        types[place] = stated
+    return types, text

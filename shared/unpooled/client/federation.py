@@ -1,0 +1,191 @@
+"""An analyst's connection to a federation."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from unpooled.client.dataset import Dataset
+from unpooled.protocol.errors import DataError, LimitError, LinkError, UsageError
+from unpooled.protocol.messages import Answer, Ask, Progress, Signed, Status
+from unpooled.protocol.replies import Answered, Head, unpack
+from unpooled.protocol.requests import Question, Request
+from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS, ClientSettings
+from unpooled.transport.dial import Line, dial
+from unpooled.transport.link import FRAME_LIMIT, Link, checked
+from unpooled.transport.status import ask_status
+
+if TYPE_CHECKING:
+    from unpooled.security.identity import Credentials
+
+T = TypeVar("T")
+OnProgress = Callable[[Progress], object]
+_ATTEMPTS = 3
+_MAX_AT_ONCE = 64  # more wait here, in turn, instead of being refused by the tracker
+
+
+@dataclass
+class Cost:
+    """What all the requests of one kind took."""
+
+    count: int = 0
+    seconds: float = 0.0
+    rounds: int = 0
+    bytes_by_party: Counter[str] = field(default_factory=Counter)  # to and from each worker
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_by_party.total()
+
+
+class Federation:
+    """Safe to use from several tasks at once. It dials again if the tracker restarts."""
+
+    def __init__(self, settings: ClientSettings, progress: OnProgress | None) -> None:
+        self.stats: dict[str, Cost] = {}
+        self._settings, self._progress = settings, progress or (lambda _: None)
+        self._credentials: Credentials | None = None
+        self._line: Line | None = None
+        self._dialling: asyncio.Task[Line] | None = None
+        self._turns = asyncio.Semaphore(_MAX_AT_ONCE)
+        self._spare: tuple[Link, float] | None = None
+        self._closed = False
+
+    async def status(self, wait: bool = False) -> Status:
+        """The parties as they are or, with `wait`, once all are connected."""
+        timeout = self._settings.timeout
+        return await self._persist(
+            lambda line: ask_status(line, wait=wait, timeout=timeout, progress=self._progress)
+        )
+
+    async def dataset(self, name: str) -> Dataset:
+        """Waits for every party, and checks that each serves this name."""
+        parties = (await self.status(wait=True)).parties
+        if lacking := [str(party.name) for party in parties if name not in party.datasets]:
+            common = set.intersection(*(set(party.datasets) for party in parties))
+            served = ", ".join(map(repr, sorted(common))) or "no dataset in common"
+            raise DataError(
+                f"the dataset {name!r} is not served by {', '.join(lacking)}; the parties serve {served}"
+            )
+        return Dataset(self, name)
+
+    async def ask(
+        self, request: Request, head: type[Head], progress: OnProgress | None = None
+    ) -> Answered[Head]:
+        start = time.perf_counter()
+        answer, whole = await self._persist(lambda line: self._ask(line, request, progress or self._progress))
+        cost = self.stats.setdefault(request.title, Cost())
+        cost.count += 1
+        cost.seconds += time.perf_counter() - start
+        cost.rounds += answer.rounds
+        cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
+        parts = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
+        return Answered(answer.parties, [unpack(part, head) for part in parts if part], whole)
+
+    async def _ask(self, line: Line, request: Request, progress: OnProgress) -> tuple[Answer, memoryview]:
+        text = Question(request=request, nonce=secrets.token_hex(16), time=time.time()).model_dump_json()
+        if len(text) > FRAME_LIMIT // 2:
+            raise LimitError(
+                f"a request of {len(text):,} characters is past the limit of {FRAME_LIMIT // 2:,}"
+            )
+        signed = self._credentials.sign(text) if self._credentials else Signed(text=text)
+        # The tracker's own timeout names the culprit, so it goes first.
+        patience = (self._settings.timeout or BUSY_SECONDS) + 10
+        link = self._take_spare(line) or await line.call("Ask")
+        try:
+            await link.send(Ask(request=signed, timeout=self._settings.timeout))
+            while isinstance((frame := await link.receive(patience))[0], Progress):
+                progress(frame[0])
+            answer = checked(frame[0], Answer)
+            parts = await _receive_parts(link, sum(answer.sizes), frame[1], patience)
+        except BaseException:
+            link.pipe.close()
+            raise
+        if self._spare:
+            self._spare[0].pipe.close()
+        self._spare = link, time.monotonic()
+        return answer, parts
+
+    def _take_spare(self, line: Line) -> Link | None:
+        """The last request's call, unless the tracker may be about to end it."""
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return None
+        link, since = spare
+        if link.pipe.connection is line.connection and time.monotonic() - since < ABSENT_SECONDS / 2:
+            return link
+        link.pipe.close()
+        return None
+
+    async def _persist(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
+        """A request changes nothing, so one whose link broke can be asked again."""
+        async with self._turns:
+            for _ in range(_ATTEMPTS - 1):
+                line = await self._connected()
+                try:
+                    return await attempt(line)
+                except LinkError:
+                    continue
+            return await attempt(await self._connected())
+
+    async def _connected(self) -> Line:
+        """All who wait share one attempt, and so one deadline."""
+        if not self._closed:
+            if self._line and not self._line.connection.transport.is_closing():
+                return self._line
+            if self._dialling is None or self._dialling.done():
+                self._dialling = asyncio.create_task(self._dial())
+                self._dialling.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([dialling := self._dialling])
+            if not self._closed:
+                return dialling.result()
+        raise UsageError("this federation is closed: use it inside its `async with` block")
+
+    async def _dial(self) -> Line:
+        if self._settings.uses_tls:
+            from unpooled.security.identity import Credentials  # cryptography is slow to import
+
+            self._credentials = Credentials.of(self._settings)
+        self._line = await dial(self._settings, again=self._line is not None)
+        return self._line
+
+    def _close(self) -> None:
+        self._closed = True
+        if self._dialling:
+            self._dialling.cancel()
+        if self._line:
+            self._line.close()
+
+
+async def _receive_parts(link: Link, size: int, chunk: memoryview, patience: float) -> memoryview:
+    whole, filled = np.empty(size, np.uint8).data, len(chunk)
+    whole[:filled] = chunk
+    while filled < len(whole):
+        chunk = (await link.receive(patience))[1]
+        whole[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return whole
+
+
+@asynccontextmanager
+async def connected(settings: ClientSettings, progress: OnProgress | None) -> AsyncIterator[Federation]:
+    federation = Federation(settings, progress)
+    try:
+        await federation._connected()
+        yield federation
+    finally:
+        federation._close()
+
+
+@asynccontextmanager
+async def connect(*, progress: OnProgress | None = None, **settings: Any) -> AsyncIterator[Federation]:
+    """Reach a running federation. Keywords such as `server_address=` win over the FEDERATED_* variables."""
+    async with connected(ClientSettings.load(**settings), progress) as federation:
+        yield federation

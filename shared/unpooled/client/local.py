@@ -1,0 +1,146 @@
+"""A federation on this machine, over the caller's own files: a tracker, and a worker process per party."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+from unpooled.protocol.errors import DeadlineError, LinkError, PeerError, SettingsError, UsageError, by_name
+
+if TYPE_CHECKING:
+    from unpooled.client.federation import Federation, OnProgress
+
+PathLike = str | os.PathLike[str]
+# The other FEDERATED_* variables are about some other federation.
+LOCAL_SETTINGS = ("policy", "timeout", "cache_dir", "memory_limit", "threads", "dask_scheduler")
+_MAX_PARTIES = 256
+_START_SECONDS = 300  # the first start after installing compiles the kernels
+_STOP_SECONDS = 10
+
+
+def party_names(paths: Sequence[str]) -> list[str]:
+    """What sets each path apart: `cleveland` for `heart/processed.cleveland.data`."""
+    pieces = [re.split(r"[./\\]", os.path.abspath(path)) for path in paths]
+    if len(paths) == 1:
+        pieces = [[os.path.basename(os.path.abspath(paths[0])).partition(".")[0]]]
+    for end in (0, -1):
+        while min(map(len, pieces)) > 1 and len({parts[end] for parts in pieces}) == 1:
+            for parts in pieces:
+                parts.pop(end)
+    names = [re.sub(r"[^\w.+-]+", "_", ".".join(parts))[-40:].lstrip(".+-") for parts in pieces]
+    usable = all(names) and len({*map(str.lower, names), "tracker", "analyst", "authority"}) == len(names) + 3
+    return names if usable else [f"party{rank}" for rank in range(len(paths))]
+
+
+def _plan(datasets: Mapping[str, Sequence[PathLike]], parties: Sequence[str] | None) -> list[dict[str, Any]]:
+    try:
+        shards = {
+            name: [os.fsdecode(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+            for name, paths in datasets.items()
+        }
+    except (TypeError, AttributeError):
+        raise UsageError(
+            'expected each dataset\'s name with a path per party, as in {"heart": paths}'
+        ) from None
+    sizes = {len(paths) for paths in [*shards.values(), *([parties] if parties else [])]}
+    if len(sizes) != 1 or not shards or not 1 <= min(sizes) <= _MAX_PARTIES:
+        raise UsageError(f"every dataset needs one path for each party, and there may be 1 to {_MAX_PARTIES}")
+    if parties and len(set(parties)) < len(parties):
+        raise UsageError("two parties have the same name")
+    return [
+        {"party": str(party), "rank": rank, "data": {name: paths[rank] for name, paths in shards.items()}}
+        for rank, party in enumerate(parties or party_names(next(iter(shards.values()))))
+    ]
+
+
+@asynccontextmanager
+async def local(
+    datasets: Mapping[str, Sequence[PathLike]],
+    *,
+    split: Literal["rows", "columns", "blocks"] = "rows",
+    parties: Sequence[str] | None = None,
+    tls: bool = False,
+    progress: "OnProgress | None" = None,
+    **settings: Any,
+) -> AsyncIterator["Federation"]:
+    """Serve each dataset's paths, one per party, for as long as the block runs.
+
+    The settings are `policy` (here `open` unless set), `timeout`, `cache_dir`, `memory_limit`, `threads`
+    and `dask_scheduler`. With `tls`, only this process can ask; without, any on this machine can.
+    """
+    if unknown := settings.keys() - set(LOCAL_SETTINGS):
+        raise SettingsError(
+            f"{min(unknown)} is not a setting of a local federation: {', '.join(LOCAL_SETTINGS)}"
+        )
+    if split not in ("rows", "columns", "blocks"):
+        raise UsageError(f"split must be rows, columns or blocks, not {split!r}")
+    inherited = {name: os.environ.get(f"FEDERATED_{name.upper()}") or None for name in LOCAL_SETTINGS}
+    given = [*inherited.items(), *settings.items()]
+    common = {"policy": "open", "split": split} | {
+        name: str(value) for name, value in given if value is not None
+    }
+    plan = {"workers": [common | worker for worker in _plan(datasets, parties)], "tls": tls}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.upper().startswith("FEDERATED_")
+    }
+    # In a session of its own, so that Ctrl-C reaches only the caller. It stops when its input closes,
+    # which happens however the caller ends.
+    launcher = subprocess.Popen(
+        [sys.executable, "-P", "-m", "unpooled.client.launcher"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={"OPENBLAS_NUM_THREADS": "1"} | environment,
+        start_new_session=True,
+    )
+    try:
+        starting = asyncio.get_running_loop().run_in_executor(None, _start, launcher, plan)
+        from unpooled.client.federation import connected  # imported while the launcher starts
+        from unpooled.settings import ClientSettings
+
+        try:
+            started = await asyncio.wait_for(starting, _START_SECONDS)
+        except TimeoutError:
+            raise DeadlineError(f"the local federation did not start within {_START_SECONDS} s") from None
+        defaults: dict[str, Any] = {
+            name: field.default for name, field in ClientSettings.model_fields.items()
+        }
+        own: dict[str, Any] = {"timeout": common.get("timeout"), "retry": 1, "proxy": "none"}
+        async with connected(ClientSettings(**defaults | own | started), progress) as federation:
+            try:
+                yield federation
+            except LinkError as error:
+                if started["server_address"] not in str(error):  # some other federation's
+                    raise
+                assert launcher.stdout
+                launcher.terminate()
+                stopped = (await asyncio.to_thread(launcher.stdout.readline)).decode().strip() or "a process"
+                raise PeerError(f"{stopped} stopped; was it killed for lack of memory?") from None
+    finally:
+        launcher.terminate()
+        await asyncio.shield(asyncio.to_thread(_stop, launcher))
+
+
+def _start(launcher: "subprocess.Popen[bytes]", plan: dict[str, Any]) -> dict[str, Any]:
+    assert launcher.stdin and launcher.stdout
+    with suppress(OSError):
+        launcher.stdin.write(json.dumps(plan).encode() + b"\n")
+        launcher.stdin.flush()
+    started: dict[str, Any] = json.loads(launcher.stdout.readline() or "{}")
+    if "error" in started:
+        raise by_name(*started["error"])
+    if not started:
+        raise PeerError("the local federation stopped while it was starting")
+    return started
+
+
+def _stop(launcher: "subprocess.Popen[bytes]") -> None:
+    with launcher:
+        try:
+            launcher.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            launcher.kill()

@@ -1,0 +1,207 @@
+"""A table for people, in each of the forms that they read. Names and labels stay text in all of them."""
+
+import csv
+import html
+import io
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unpooled.protocol.errors import UsageError
+from unpooled.render.terminal import printable
+
+_WIDEST_TEXT = 30
+
+
+@dataclass(frozen=True)
+class Withheld:
+    reason: str
+
+
+class Precise(float):
+    """A number that is shown with digits of its own."""
+
+    digits: int
+
+    def __new__(cls, value: float, digits: int) -> "Precise":
+        precise = super().__new__(cls, value)
+        precise.digits = digits
+        return precise
+
+
+def elided(text: str, size: int) -> str:
+    """Long names often differ only at their end."""
+    return text if len(text) <= size else f"{text[: (size - 2) // 2]}...{text[len(text) - (size - 3) // 2 :]}"
+
+
+Cell = str | int | float | Withheld | None
+
+
+def number(value: float, digits: int) -> str:
+    """With no exponent at the sizes that people write out."""
+    if isinstance(value, int) or (10**digits <= abs(value) < 10**9):
+        return f"{value:.0f}" if isinstance(value, float) else str(value)
+    return f"{value:.{digits}g}"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cells that are None or NaN do not apply. The first `keys` columns say what a row is about."""
+
+    heads: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    title: str = ""
+    digits: int = 4
+    keys: int = 1
+    notes: Sequence[str] = ()
+
+    def _shown(self) -> tuple[list[list[str]], list[bool], list[str]]:
+        """The cells as text with the heads first, which columns align left, and the notes below."""
+        marks: dict[str, str] = {}
+
+        def shown(cell: Cell) -> str:
+            if isinstance(cell, Withheld):
+                return marks.setdefault(cell.reason, f"[{len(marks) + 1}]")
+            if cell is None or cell != cell:
+                return "-"
+            return (
+                printable(cell)
+                if isinstance(cell, str)
+                else number(cell, getattr(cell, "digits", self.digits))
+            )
+
+        cells = [[*map(shown, row)] for row in (self.heads, *self.rows)]
+        left = [
+            any(isinstance(row[at], str) and row[at] for row in self.rows) for at in range(len(self.heads))
+        ]
+        notes = [f"{mark} withheld: {reason}" for reason, mark in marks.items()]
+        return cells, left, [*map(printable, [*notes, *self.notes])]
+
+    def text(self, width: int = 80) -> str:
+        """Columns that do not fit go on in a further panel below."""
+        from textwrap import fill
+
+        from rich.cells import cell_len, set_cell_size
+
+        cells, left, notes = self._shown()
+        sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        sizes[: self.keys] = [
+            min(size, max(_WIDEST_TEXT, width // 2 // self.keys)) for size in sizes[: self.keys]
+        ]
+        # Narrow gaps are better than a second panel.
+        gap = 1 if sum(sizes) + len(sizes) - 1 <= width < sum(sizes) + 2 * (len(sizes) - 1) else 2
+        panels, keys = [list(range(self.keys))], sum(sizes[: self.keys]) + gap * self.keys
+        for at in range(self.keys, len(sizes)):
+            sizes[at] = min(sizes[at], max(width - keys, 12))
+            if len(panels[-1]) > self.keys and sum(sizes[a] + gap for a in panels[-1]) + sizes[at] > width:
+                panels.append(list(range(self.keys)))
+            panels[-1].append(at)
+
+        def fitted(cell: str, at: int) -> str:
+            room = sizes[at] - cell_len(cell)
+            if room < 0:
+                return set_cell_size(elided(cell, len(cell) + room), sizes[at])
+            return cell + " " * room if left[at] else " " * room + cell
+
+        cells.insert(1, ["-" * size for size in sizes])
+        blocks = [
+            "\n".join((" " * gap).join(fitted(row[at], at) for at in panel).rstrip() for row in cells)
+            for panel in panels
+        ]
+        below = "\n".join(fill(note, width, subsequent_indent="    ") for note in notes)
+        return "\n\n".join(filter(None, [fill(printable(self.title), width), *blocks, below]))
+
+    def markdown(self) -> str:
+        cells, left, notes = self._shown()
+
+        def escaped(text: str) -> str:
+            return re.sub(r"[\\`*_<>|&~$!#]|(?<=\])[(:]", lambda found: f"\\{found[0]}", text)
+
+        lines = [[*map(escaped, row)] for row in cells]
+        lines.insert(1, [":--" if flag else "--:" for flag in left])
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return "\n\n".join(filter(None, [escaped(printable(self.title)), table, *map(escaped, notes)]))
+
+    def html(self) -> str:
+        cells, left, notes = self._shown()
+
+        def line(row: list[str], tag: str) -> str:
+            sides = ("left" if flag else "right" for flag in left)
+            parts = (
+                f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>'
+                for c, s in zip(row, sides, strict=True)
+            )
+            return f"<tr>{''.join(parts)}</tr>"
+
+        caption = f"<caption>{html.escape(self.title)}</caption>" if self.title else ""
+        body = "".join(line(row, "td") for row in cells[1:])
+        below = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in notes)
+        return f"<table>{caption}<thead>{line(cells[0], 'th')}</thead><tbody>{body}</tbody></table>{below}"
+
+    def csv(self) -> str:
+        """With every digit. A quote goes before text that a spreadsheet would run as a formula."""
+
+        def written(cell: Cell) -> Cell:
+            if isinstance(cell, Withheld):
+                return f"withheld: {cell.reason}"
+            if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell):
+                return f"'{cell}"
+            return None if cell != cell else cell
+
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(map(written, row) for row in (self.heads, *self.rows))
+        return text.getvalue().removesuffix("\n")
+
+
+def plain(value: Any) -> Any:
+    """For strict JSON, which has neither NaN nor infinities."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(plain, value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def pandas() -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise UsageError("to_pandas() needs pandas: install unpooled[pandas]") from None
+    return pandas
+
+
+def frame(grid: Grid) -> Any:
+    """A DataFrame that is indexed by the grid's keys, with NaN for what is withheld."""
+    rows = [[math.nan if isinstance(cell, Withheld | None) else cell for cell in row] for row in grid.rows]
+    keys = [row[0] if grid.keys == 1 else tuple(row[: grid.keys]) for row in rows]
+    table = pandas().DataFrame([row[grid.keys :] for row in rows], columns=grid.heads[grid.keys :])
+    return table.set_axis(pandas().Index(keys).set_names([*grid.heads[: grid.keys]]))
+
+
+def p_value(p: Cell) -> Cell:
+    """As journals print it."""
+    return ("<0.001" if p < 0.001 else f"{p:.3f}") if isinstance(p, float) and p == p else p
+
+
+class Shown:
+    """A result that prints, and shows in a notebook, as its grids."""
+
+    def grids(self) -> list[Grid]:
+        raise NotImplementedError
+
+    def as_grid(self) -> Grid:
+        """Everything in one grid, for CSV."""
+        return self.grids()[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(grid.text() for grid in self.grids())
+
+    def _repr_html_(self) -> str:
+        return "".join(grid.html() for grid in self.grids())

@@ -1,0 +1,150 @@
+"""Reaching the tracker: through a proxy if need be, and again with backoff."""
+
+import asyncio
+import base64
+import random
+import socket
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from unpooled.protocol.errors import AccessError, LinkError, SettingsError
+from unpooled.runtime import log
+from unpooled.settings import ABSENT_SECONDS, Address, ClientSettings
+from unpooled.transport import tls
+from unpooled.transport.http2 import Connection, client_connection
+from unpooled.transport.link import Link, path
+
+_ATTEMPT_SECONDS = 15
+
+
+def backoff() -> Iterator[float]:
+    """Pauses that double up to a few seconds, with jitter so that parties do not return in step."""
+    pause = 0.02
+    while True:
+        yield pause * random.uniform(0.5, 1)
+        pause = min(2 * pause, 3)
+
+
+def proxy_for(settings: ClientSettings) -> SplitResult | None:
+    url = settings.proxy
+    if url is None:
+        import urllib.request  # slow to import
+
+        if not urllib.request.proxy_bypass(str(settings.server_address)):
+            url = urllib.request.getproxies().get("https")
+    if url in (None, "none"):
+        return None
+    try:
+        proxy = urlsplit(url if "://" in url else f"http://{url}")
+        if proxy.scheme != "http" or not proxy.hostname:
+            raise ValueError
+        distant = not Address(proxy.hostname, proxy.port or 80).is_loopback
+    except ValueError:
+        raise SettingsError(
+            "FEDERATED_PROXY or HTTPS_PROXY: expected http://[user:password@]host:port"
+        ) from None
+    return None if distant and settings.server_address.is_loopback else proxy
+
+
+def tunnel(proxy: SplitResult, target: Address) -> socket.socket:
+    request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"
+    if proxy.username:
+        login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
+        request += f"Proxy-Authorization: Basic {login}\r\n"
+    with socket.create_connection((proxy.hostname, proxy.port or 80), _ATTEMPT_SECONDS) as line:
+        line.sendall(f"{request}\r\n".encode())
+        # Byte by byte: http.client reads ahead, and would swallow the tracker's first frames.
+        reply = b""
+        while not reply.endswith(b"\r\n\r\n") and len(reply) < 16384 and (byte := line.recv(1)):
+            reply += byte
+        if reply.split()[1:2] != [b"200"]:
+            raise ConnectionError(f"the proxy answered {reply.partition(bytes([13]))[0][:80]!r}")
+        return line.dup()
+
+
+@dataclass(frozen=True)
+class Line:
+    """A connection to the tracker."""
+
+    connection: Connection
+    address: Address
+
+    async def call(self, method: str) -> Link:
+        return Link(await self.connection.open(path(method), str(self.address)))
+
+    def close(self) -> None:
+        self.connection.abort()
+
+
+async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) -> Line:
+    loop, address = asyncio.get_running_loop(), settings.server_address
+
+    def factory() -> Connection:
+        return client_connection(settings.ping_timeout)
+
+    name = address.host if context else None
+    async with asyncio.timeout(min(_ATTEMPT_SECONDS, settings.timeout or ABSENT_SECONDS)):
+        if proxy := proxy_for(settings):
+            line = await asyncio.to_thread(tunnel, proxy, address)
+            _, connection = await loop.create_connection(
+                factory, sock=line, ssl=context, server_hostname=name
+            )
+        else:
+            _, connection = await loop.create_connection(factory, *address, ssl=context, server_hostname=name)
+        try:
+            # A tracker that refuses our certificate hangs up only after the handshake.
+            answered = await connection.alive()
+            if settings.crl_path and settings.server_cert_path and connection.certificate:
+                from unpooled.security.identity import Trust  # cryptography is slow to import
+
+                Trust(settings.server_cert_path, settings.crl_path).member(connection.certificate)
+        except BaseException:
+            connection.abort()
+            raise
+    if not answered:
+        raise HungUp(connection.lost.result())
+    return Line(connection, address)
+
+
+class HungUp(ConnectionError):
+    """Something accepted the connection and dropped it without a word."""
+
+
+async def dial(settings: ClientSettings, again: bool = False) -> Line:
+    """`again`: these settings have worked, so what hangs up before TLS is a relay with no tracker yet."""
+    loop, context = asyncio.get_running_loop(), tls.context(settings)
+    deadline = loop.time() + (settings.timeout or ABSENT_SECONDS)
+    pauses, attempts, hang_ups = backoff(), 0, 0
+    while True:
+        attempts += 1
+        try:
+            return await dial_once(settings, context)
+        except ssl.SSLError as error:
+            raise AccessError(
+                f"TLS with the tracker at {settings.server_address} failed: "
+                f"{getattr(error, 'verify_message', None) or error.reason}"
+            ) from None
+        except OSError as error:
+            hang_ups = hang_ups + 1 if isinstance(error, HungUp) else 0
+            pause = next(pauses)
+            spent = settings.retry is not None and attempts >= settings.retry
+            if (hang_ups >= 7 and (context or not again)) or spent or loop.time() + pause > deadline:
+                if hang_ups and context:
+                    raise AccessError(
+                        f"the tracker at {settings.server_address} hangs up: it does not trust "
+                        "FEDERATED_CLIENT_CERT_PATH (unknown or expired)"
+                    ) from None
+                cause = "it hangs up; does it need TLS?" if hang_ups else str(error) or "no answer"
+                raise LinkError(
+                    f"cannot reach the tracker at {settings.server_address} "
+                    f"after {attempts} attempt{'s' * (attempts > 1)}: {cause}"
+                ) from None
+            if attempts == 1:
+                log(
+                    "waiting for the tracker",
+                    address=str(settings.server_address),
+                    error=str(error) or "no answer",
+                )
+            await asyncio.sleep(pause)
