@@ -62,6 +62,8 @@ class Settings(BaseSettings):
     )
     crl_path: Path | None = Field(None, description="The authority's list of revoked certificates.")
     allow_plaintext: bool = Field(False, description="Allow connections without TLS beyond loopback.")
+    # With no description it gets no flag, which other users could read in the list of processes.
+    token: str | None = Field(None, pattern=r"^[!-~]{16,200}$", repr=False)
     timeout: Seconds | None = Field(
         None, description="Seconds to wait; unless set, 60 for an absent party and 1800 for a live one."
     )

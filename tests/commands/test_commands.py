@@ -137,6 +137,24 @@ async def test_local_runs_a_process_per_party_and_leaves_none(files):
     assert not any(process.is_running() for process in ours)
 
 
+async def test_no_other_process_can_ask_a_local_federation(files):
+    before = set(psutil.Process().children(recursive=True))
+    async with unpooled.local({"data": files}) as federation:
+        ours = set(psutil.Process().children(recursive=True)) - before
+        (port,) = {c.laddr.port for p in ours for c in p.net_connections() if c.status == "LISTEN"}
+        for token in (None, "a" * 64):
+            reach = {"server_address": f"127.0.0.1:{port}", "token": token}
+            async with unpooled.connect(**reach) as stranger:
+                with pytest.raises(unpooled.AccessError, match="private"):
+                    await unpooled.Dataset(stranger, "data").sum(1)
+            with pytest.raises(unpooled.AccessError, match="private"):
+                async with unpooled.communicator(**reach):
+                    pass
+        assert await (await federation.dataset("data")).sum() == 15.5
+        secret = federation._settings.token
+        assert not any(secret in str([p.cmdline(), p.environ()]) for p in ours)
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_local_is_cleaned_up_however_the_caller_ends(files, tmp_path, how):
     program = f"""

@@ -10,3 +10,12 @@ def tracker(**settings: Any) -> None:
     from unpooled_tracker.server import serve
 
     serve(TrackerSettings.load(**settings))
+
+
+@with_settings(TrackerSettings)
+def health(**settings: Any) -> None:
+    """With the tracker's own settings: exit with 0, silently, if it is serving."""
+    from unpooled.runtime import run
+    from unpooled_tracker.probe import probe
+
+    run(probe(TrackerSettings.load(**settings)))

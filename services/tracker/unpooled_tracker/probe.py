@@ -1,32 +1,20 @@
-"""`unpooled health`: the tracker's check on itself, for a container that holds no other certificate."""
+"""The tracker's check on itself, for a container that holds no other certificate."""
 
-from typing import Any
+import asyncio
+import ssl
 
-from unpooled.cli.flags import with_settings
 from unpooled.protocol.errors import LinkError
 from unpooled.settings import Address, ClientSettings
+from unpooled.transport import fields, tls
+from unpooled.transport.dial import dial_once
+from unpooled_tracker.health import CHECK, SERVING
 from unpooled_tracker.settings import TrackerSettings
 
 _SECONDS = 5
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-@with_settings(TrackerSettings)
-def health(**settings: Any) -> None:
-    """With the tracker's own settings: exit with 0, silently, if it is serving."""
-    from unpooled.runtime import run
-
-    run(probe(TrackerSettings.load(**settings)))
-
-
 async def probe(settings: TrackerSettings) -> None:
-    import asyncio
-    import ssl
-
-    from unpooled.transport import fields, tls
-    from unpooled.transport.dial import dial_once
-    from unpooled_tracker.health import CHECK, SERVING
-
     host, port = settings.server_address
     address = Address(_LOOPBACK_OF.get(host, host), port)
     client = ClientSettings.model_construct(
@@ -45,7 +33,7 @@ async def probe(settings: TrackerSettings) -> None:
         async with asyncio.timeout(_SECONDS):
             line = await dial_once(client, context)
             try:
-                call = await line.connection.open(CHECK, str(address))
+                call = await line.connection.open(CHECK, str(address), settings.token)
                 await call.send(b"")
                 if bytes(await call.receive(1024) or b"") != fields.number(1, SERVING):
                     raise LinkError(f"the tracker at {address} is stopping")

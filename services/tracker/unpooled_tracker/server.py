@@ -11,7 +11,7 @@ from unpooled.protocol.errors import AccessError, SettingsError
 from unpooled.runtime import DRAIN_SECONDS, exporting, log, run_service
 from unpooled.settings import Address
 from unpooled.transport import tls
-from unpooled.transport.http2 import Server
+from unpooled.transport.http2 import Method, Server
 from unpooled.transport.link import path
 from unpooled_tracker import health
 from unpooled_tracker.access import Access
@@ -33,14 +33,15 @@ async def tracker(settings: TrackerSettings) -> AsyncIterator[Address]:
     parties = Parties(settings, access, metrics)
     collect, federated = Collect(settings, access, metrics), Federated(settings, access, metrics)
     relay = Relay(settings, access, metrics, parties)
-    methods = {
+    methods: dict[str, Method] = {
         path("Collect"): collect.serve,
         path("Connect"): parties.serve_connect,
         path("Serve"): parties.serve_stream,
         path("Status"): parties.serve_status,
         path("Ask"): relay.serve,
     }
-    server = Server({**methods, **federated.methods(), **health.methods(stopping)}, settings.ping_timeout)
+    methods |= {**federated.methods(), **health.methods(stopping)}
+    server = Server(methods, settings.ping_timeout, settings.token)
     with exporting(metrics.registry, settings.metrics_address):
         try:
             await server.start(*settings.server_address, ssl=context, backlog=1024)

@@ -30,7 +30,7 @@ _FOR_FILES = {
         "How the table is split among the files; by rows unless set.",
     ),
     "policy": (str, "open unless set, strict, or a TOML file."),
-    "tls": (bool, "Use certificates, so that no other user of this machine can ask."),
+    "tls": (bool, "Use throwaway certificates, as a federation between machines would."),
     "cache_dir": (str, "The folder for pages."),
     "memory_limit": (str, "Each worker's memory for pages, such as 512MB."),
     "threads": (str, "Each worker's threads."),

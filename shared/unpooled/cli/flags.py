@@ -37,6 +37,7 @@ def settings_flags(model: type[BaseModel]) -> list[inspect.Parameter]:
     return [
         flag(name, bool if field.annotation is bool else str, field.description, group)
         for name, field in model.model_fields.items()
+        if field.description
     ]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from unpooled.bridge import LoopThread
 from unpooled.protocol.errors import UnpooledError, UsageError
 from unpooled.protocol.messages import MAX_PAYLOAD_BYTES, Join, Welcome
-from unpooled.runtime import new_loop
 from unpooled.settings import CommunicatorSettings
 from unpooled.transport.collectives import Array, BlockingGroup, Group, Payload, check_reduction
 from unpooled.transport.dial import Line, dial
@@ -61,8 +60,8 @@ class Communicator:
 
     def __init__(self, settings: CommunicatorSettings) -> None:
         self._settings = settings
-        self._loop = new_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="unpooled", daemon=True)
+        self._bridge = LoopThread("unpooled")
+        self._loop = self._bridge.loop
         self._turn = asyncio.Lock()
         self._ended: UnpooledError | None = None
         self._line: Line | None = None
@@ -198,20 +197,16 @@ class Communicator:
             for task in others:
                 task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        await self._loop.shutdown_default_executor()
 
     def _stop(self, idle: bool) -> None:
-        asyncio.run_coroutine_threadsafe(self._leave(idle), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._bridge.wait(self._leave(idle))
+        self._bridge.close()
 
 
 @asynccontextmanager
 async def communicator(**settings: Any) -> AsyncIterator[Communicator]:
     """Join a run as one rank. Keywords such as `rank=` win over the FEDERATED_* variables."""
     joined = Communicator(CommunicatorSettings.load(**settings))
-    joined._thread.start()
     try:
         await joined._in_thread(joined._join)
         yield joined

@@ -7,6 +7,7 @@ import gc
 import json
 import multiprocessing
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from unpooled.protocol.errors import UnpooledError
+from unpooled.protocol.errors import UnpooledError, name_of
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
@@ -30,7 +31,7 @@ def _service(name: str) -> Any:
 
 
 def _failure(error: UnpooledError) -> dict[str, Any]:
-    return {"error": [type(error).__name__, str(error)]}
+    return {"error": [name_of(error), str(error)]}
 
 
 def _run(serve: Callable[..., None], arguments: tuple[Any, ...], reports: Connection) -> None:
@@ -69,7 +70,8 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
         from unpooled.security.certificates import trial
 
         members = trial(folder / "certificates", [worker["party"] for worker in workers])
-    common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"}
+    private = {"token": secrets.token_hex(32)}  # any user of this machine can reach the port
+    common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"} | private
     start("the tracker", _track, common | members.get("tracker", {}), reports)
     prepare = _service("worker")
     if heard not in wait([heard, children[0].sentinel], ABSENT_SECONDS):
@@ -82,7 +84,7 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
     prepared = {w["party"]: prepare(common | w | more) for w, more in zip(workers, own, strict=True)}
     for party, serve in prepared.items():
         start(f"the worker of {party}", serve)
-    return listening | members.get("analyst", {})
+    return listening | private | members.get("analyst", {})
 
 
 def _end_with_first(children: list[BaseProcess]) -> None:

@@ -71,7 +71,7 @@ async def local(
     """Serve each dataset's paths, one per party, for as long as the block runs.
 
     The settings are `policy` (here `open` unless set), `timeout`, `cache_dir`, `memory_limit`, `threads`
-    and `dask_scheduler`. With `tls`, only this process can ask; without, any on this machine can.
+    and `dask_scheduler`. Only this process can ask. With `tls`, the members also have certificates.
     """
     if unknown := settings.keys() - set(LOCAL_SETTINGS):
         raise SettingsError(

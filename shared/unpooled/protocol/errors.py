@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 class UnpooledError(Exception):
     """The base of every error that Unpooled raises."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows. The message says it all, and the frames would be ours."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class SettingsError(UnpooledError):
     """A setting, or a file that a setting names, is missing or malformed."""
@@ -79,18 +83,58 @@ class LinkError(UnpooledError):
     """The tracker cannot be reached, or the connection to it broke."""
 
 
+def name_of(error: UnpooledError) -> str:
+    """Its class and that class's bases, so that a process which lacks the one finds the nearest other."""
+    return ".".join(kind.__name__ for kind in type(error).__mro__ if UnpooledError in kind.__mro__[1:])
+
+
 def by_name(name: str, message: str) -> UnpooledError:
     """Rebuild an error that another process reported."""
-    kinds = {kind.__name__: kind for kind in UnpooledError.__subclasses__()}
-    return kinds.get(name, UnpooledError)(message)
+    kinds = [UnpooledError]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    known = {kind.__name__: kind for kind in kinds}
+    return next((known[part] for part in name.split(".") if part in known), UnpooledError)(message)
+
+
+# In place of pydantic's wording, which speaks of its own types.
+_EXPECTED = {
+    "string": "text",
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "dict": "names with their values",
+    "tuple": "a list",
+    "list": "a list",
+    "sequence": "a list",
+}
+_WORDING = {
+    "missing": "is required",
+    "missing_argument": "is required",
+    "extra_forbidden": "is not known here",
+    "unexpected_keyword_argument": "is not known here",
+    "literal_error": "expected {expected}",
+    "greater_than": "must be above {gt}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than": "must be below {lt}",
+    "less_than_equal": "must be at most {le}",
+    "too_short": "needs at least {min_length}",
+    "too_long": "may have at most {max_length}",
+    "string_too_long": "may have at most {max_length} characters",
+    "string_pattern_mismatch": "has a character that is not allowed, or is empty or too long",
+    "value_error": "{error}",
+}
 
 
 def explain(error: "ValidationError") -> str:
     """One line that names each field at fault."""
-    return "; ".join(
-        ": ".join(
-            filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")])
-        )
-        for fault in error.errors()
-        if fault["type"] != "too_short" or error.error_count() == 1  # it would count only the valid items
-    )
+    faults = []
+    for fault in error.errors():
+        kind, place = fault["type"], ".".join(part for part in fault["loc"] if isinstance(part, str))
+        if kind == "too_short" and error.error_count() > 1:  # it would count only the valid items
+            continue
+        text = f"expected {wanted}" if (wanted := _EXPECTED.get(kind.partition("_")[0])) else fault["msg"]
+        text = _WORDING[kind].format(**fault.get("ctx", {})) if kind in _WORDING else text
+        faults.append(f"{place}: {text}" if place else text)
+    return "; ".join(dict.fromkeys(faults))

@@ -6,7 +6,7 @@ import random
 import socket
 import ssl
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from unpooled.protocol.errors import AccessError, LinkError, SettingsError
@@ -70,9 +70,10 @@ class Line:
 
     connection: Connection
     address: Address
+    token: str | None = field(repr=False)
 
     async def call(self, method: str) -> Link:
-        return Link(await self.connection.open(path(method), str(self.address)))
+        return Link(await self.connection.open(path(method), str(self.address), self.token))
 
     def close(self) -> None:
         self.connection.abort()
@@ -105,7 +106,7 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
             raise
     if not answered:
         raise HungUp(connection.lost.result())
-    return Line(connection, address)
+    return Line(connection, address, settings.token)
 
 
 class HungUp(ConnectionError):

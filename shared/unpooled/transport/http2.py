@@ -6,6 +6,7 @@ loop does not trip, and the release of a stream that is reset before its handler
 """
 
 import asyncio
+import hmac
 import socket
 import struct
 import time
@@ -167,7 +168,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self._inner.data_received(bytes(frame))
 
-    async def open(self, path: str, authority: str) -> "Pipe":
+    async def open(self, path: str, authority: str, token: str | None = None) -> "Pipe":
         """Start a call to the other end."""
         stream = self.connection.create_stream() if not self.transport.is_closing() else None
         headers = [
@@ -177,6 +178,7 @@ class Connection(asyncio.BufferedProtocol):
             (":authority", authority),
             ("te", "trailers"),
             ("content-type", "application/grpc"),
+            *([("authorization", f"Bearer {token}")] if token else []),
         ]
         if stream:
             with suppress(ProtocolError, RuntimeError):  # the connection closed while this call waited
@@ -383,12 +385,12 @@ Method = Callable[[Pipe], Awaitable[None]]
 class Server(grpclib.server.Server):
     """Serves methods that take a Pipe, and turns their errors into statuses."""
 
-    def __init__(self, methods: Mapping[str, Method], ping_timeout: float) -> None:
+    def __init__(self, methods: Mapping[str, Method], ping_timeout: float, token: str | None = None) -> None:
         super().__init__([], codec=ProtoCodec())
         self.connections: set[Connection] = set()
         self._ping_timeout = ping_timeout
         for path, method in methods.items():
-            self._mapping[path] = Handler(_as_handler(method), Cardinality.STREAM_STREAM, bytes, bytes)
+            self._mapping[path] = Handler(_as_handler(method, token), Cardinality.STREAM_STREAM, bytes, bytes)
 
     @property
     def port(self) -> int:
@@ -427,14 +429,17 @@ class _Accepted(Connection):
         self.lost.add_done_callback(lambda _: server.connections.discard(self))
 
 
-def _as_handler(method: Method) -> Callable[[Any], Awaitable[None]]:
+def _as_handler(method: Method, token: str | None) -> Callable[[Any], Awaitable[None]]:
     async def handle(call: grpclib.server.Stream[Any, Any]) -> None:
         pipe = cast(Pipe, call._stream.buffer)
         pipe._call = call
         try:
+            given = str(call.metadata.get("authorization", "")) if call.metadata else ""
+            if token and not hmac.compare_digest(given.encode(), f"Bearer {token}".encode()):
+                raise errors.AccessError("this tracker is private, and FEDERATED_TOKEN is not its token")
             await method(pipe)
         except UnpooledError as error:
-            message = f"{type(error).__name__}: {error}"[:2000]
-            raise GRPCError(_STATUS.get(type(error), Status.ABORTED), message) from None
+            status = next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), Status.ABORTED)
+            raise GRPCError(status, f"{errors.name_of(error)}: {error}"[:2000]) from None
 
     return handle

@@ -117,7 +117,7 @@ class Policy(Rules):
             )
             return cls.model_validate((_OPEN if stated.get("base") == "open" else {}) | stated)
         except ValidationError as error:
-            fault = explain(error).replace("Extra inputs are not permitted", "there is no such rule")
+            fault = explain(error).replace("is not known here", "there is no such rule")
         except OSError as error:
             fault = f"expected strict, open or a TOML file ({error.strerror})"
         except ValueError as error:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram
 
-from unpooled.protocol.errors import UnpooledError
+from unpooled.protocol.errors import UnpooledError, name_of
 from unpooled.protocol.messages import Failure, Order, Part, Progress, Welcome
 from unpooled.runtime import log
 from unpooled.transport.collectives import BlockingGroup, Group
@@ -98,7 +98,7 @@ class RequestStreams:
             outcome = "released"
         except UnpooledError as error:
             outcome = type(error).__name__
-            await link.send(Failure(error=outcome, message=str(error)))
+            await link.send(Failure(error=name_of(error), message=str(error)))
         finally:
             self._running.dec()
             seconds = time.monotonic() - start

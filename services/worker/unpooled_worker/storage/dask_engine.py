@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker
 from distributed.comm import CommClosedError
 
+from unpooled.bridge import LoopThread
 from unpooled.protocol.errors import StorageError
 from unpooled.runtime import VERSION
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
@@ -72,23 +73,13 @@ class DaskEngine(Engine):
         self._client: Any = None
         self._counted, self._count, self._failure = -float("inf"), 0, ""
         # A client with a loop of its own has no deadline for its handshake, and leaks the loop if that fails.
-        self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._run_loop, name="dask client", daemon=True)
-        self._thread.start()
-
-    def _run_loop(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._closed.wait())
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._bridge = LoopThread("dask client", asyncio.new_event_loop)
 
     def close(self) -> None:
         with self._lock:
             self._counted, self._failure = float("inf"), "the worker is stopping"
-            self._start(self._hang_up()).result()
-            self._loop.call_soon_threadsafe(self._closed.set)
-        self._thread.join(1)
+            self._bridge.wait(self._hang_up())
+        self._bridge.close(1)
         with suppress(OSError):
             self._marker.unlink()
 
@@ -99,7 +90,7 @@ class DaskEngine(Engine):
         client, _ = self._cluster()
         # As one opaque call, or Dask would search the arguments for tasks.
         task = partial(client.submit, partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
-        return self._start(_on_loop(task))
+        return self._bridge.submit(_on_loop(task))
 
     def map(
         self,
@@ -142,9 +133,9 @@ class DaskEngine(Engine):
         """The client and the cluster's threads. Those who waited for one attempt share its outcome."""
         with self._lock:
             if time.monotonic() - self._counted > _RECOUNT_SECONDS:
-                self._failure = self._start(self._recount()).result()
+                self._failure = self._bridge.wait(self._recount())
                 if self._failure:
-                    self._start(self._hang_up()).result()
+                    self._bridge.wait(self._hang_up())
                 self._counted = time.monotonic()
             if self._failure:
                 raise _fault(self._failure)

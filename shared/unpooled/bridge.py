@@ -1,0 +1,38 @@
+"""An event loop in a thread of its own, for callers that block or that keep their own loop busy."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from unpooled.runtime import new_loop
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    def __init__(self, name: str, loop_factory: Callable[[], asyncio.AbstractEventLoop] = new_loop) -> None:
+        self.loop = loop_factory()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.get_loop().run_forever()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """An interrupted caller cancels the work."""
+        running = self.submit(work)
+        try:
+            return running.result()
+        finally:
+            running.cancel()
+
+    def close(self, seconds: float | None = None) -> None:
+        """Cancels what still runs, and waits so long for it to end."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(seconds)
