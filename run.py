@@ -37,10 +37,10 @@ def main(command: str = "--help", *arguments: str) -> None:
     install("[test,lint]")
     steps = {
         "test": [["pytest", "-q", "-n", "2", *arguments]],
-        "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
+        "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
     }
-    for step in steps[command]:
-        subprocess.run([PYTHON, "-m", *step], cwd=ROOT, check=True)
+    for tool, *flags in steps[command]:
+        subprocess.run([PYTHON.with_name(tool), *flags], cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python examples/study.py [FOLDER]
 """
 
-import asyncio
 import csv
 import sys
 from pathlib import Path
@@ -33,6 +32,9 @@ def make_files(folder: Path) -> list[Path]:
             "stage": stage,
             "transplant": np.where(np.arange(n) < 4, "yes", "no"),
             "relapse": np.where(rng.logistic(size=n) < risk, "yes", "no"),
+            "record": [f"{clinic}-{number}" for number in range(n)],
+            "blood": np.where(np.arange(n) == 5, "Bombay", np.resize(["O", "A", "O", "B", "A", "AB"], n)),
+            "cost": np.where(np.arange(n) == 300, 900_000, (40 * age + 90 * bmi + 800 * stage).round()),
         }
         paths.append(folder / f"{clinic}.csv")
         with paths[-1].open("w", newline="") as file:
@@ -40,20 +42,21 @@ def make_files(folder: Path) -> list[Path]:
     return paths
 
 
-async def main(folder: Path) -> None:
+def main(folder: Path) -> None:
     paths = make_files(folder)
     print(f"Made synthetic files in {folder}.")
-    async with unpooled.local({"trial": paths}, policy="strict") as federation:
-        trial = await federation.dataset("trial")
+    (policy := folder / "policy.toml").write_text('version = 2\ntrusted = ["*"]\n')
+    with unpooled.sync.local({"trial": paths}, policy=policy) as federation:
+        trial = federation.dataset("trial")
         baseline = ["age", "bmi", "smoker", "stage", "transplant"]
-        table = await trial.table1("arm", columns=baseline, nominal="stage")
-        relapses = await trial.crosstab("arm", "relapse")
+        table = trial.table1("arm", columns=baseline, nominal="stage")
+        relapses = trial.crosstab("arm", "relapse")
         adjusted = ["arm", "age", "smoker", "stage"]
-        model = await trial.glm(Event("relapse", "yes"), adjusted, family="binomial", nominal="stage")
-        report = await trial.report("arm", nominal="stage", title="A synthetic trial")
+        model = trial.glm(Event("relapse", "yes"), adjusted, family="binomial", nominal="stage")
+        report = trial.report("arm", nominal="stage", title="A synthetic trial")
     report.save(folder / "study.html")
     print(table, relapses, model, f"The report is {folder / 'study.html'}.", sep="\n\n")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1] if len(sys.argv) > 1 else "trial")))
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "trial"))

@@ -16,6 +16,8 @@ from unpooled_tracker.settings import TrackerSettings
 from unpooled_worker.service.settings import WorkerSettings
 from unpooled_worker.service.worker import worker
 
+TRUSTING = {"version": 2, "trusted": ["*"]}  # strict in all else
+
 
 def saved(folder, name, shard):
     """A path as it is; text or a DataFrame as CSV; an array as npy, whose columns are c1, c2, ..."""
@@ -52,6 +54,7 @@ class Cluster:
     folder: Path
     address: str
     members: dict  # each one's TLS settings
+    tracker: AsyncExitStack
     settings: list = field(default_factory=list)  # each worker's
     workers: dict = field(default_factory=dict)
     stacks: dict = field(default_factory=dict)
@@ -62,6 +65,11 @@ class Cluster:
         settings = self.settings[rank] = self.settings[rank].model_copy(update=changes)
         self.stacks[rank] = AsyncExitStack()
         self.workers[rank], _ = await self.stacks[rank].enter_async_context(worker(settings))
+
+    async def restart_tracker(self, world_size):
+        await self.tracker.aclose()
+        settings = TrackerSettings.load(server_address=self.address, world_size=world_size)
+        await self.tracker.enter_async_context(tracker(settings))
 
     async def stop(self, rank):
         await self.stacks.pop(rank).aclose()
@@ -89,9 +97,10 @@ async def cluster(shards, *, split="rows", policy="open", tls=False, page_values
         listening = TrackerSettings.load(
             server_address="127.0.0.1:0", world_size=len(parties), **members.get("tracker", {})
         )
-        address = str(await stack.enter_async_context(tracker(listening)))
+        tracking = await stack.enter_async_context(AsyncExitStack())
+        address = str(await tracking.enter_async_context(tracker(listening)))
         dialled = await stack.enter_async_context(via(address)) if via else address
-        running = Cluster(folder, address, members)
+        running = Cluster(folder, address, members, tracking)
         stack.push_async_callback(running.stop_all)
         for rank, party in enumerate(parties):
             data = {

@@ -1,11 +1,15 @@
-"""Who may import whom."""
+"""Rules about the source that the import contracts in pyproject.toml cannot state."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from unpooled.analyses.schema import SchemaReply
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {
@@ -15,26 +19,34 @@ PACKAGES = {
 }
 
 
-def imported_by(package):
-    found = set()
-    for path in (ROOT / PACKAGES[package] / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                found |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                found.add(node.module.partition(".")[0])
-    return found
+def sources(*folders):
+    for folder in folders or PACKAGES.values():
+        for path in (ROOT / folder).rglob("*.py"):
+            yield path, ast.parse(path.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_the_services_import_only_the_common_package(package):
-    assert imported_by(package) & PACKAGES.keys() == {package, "unpooled"}
-    assert not imported_by(package) & {"pickle", "cloudpickle", "marshal"}
+def test_one_name_means_one_class():
+    names = Counter(
+        node.name for _, tree in sources() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_release_step_makes_figures():
+    makers = {
+        path.parent.name
+        for path, tree in sources("services")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).partition(".")[0] == "Figures"
+    }
+    assert makers == {"disclosure"}
+    with pytest.raises(TypeError, match="release step"):
+        SchemaReply(split="rows", rows=np.array([7.0]), columns={})
 
 
 def test_the_tracker_and_the_sdk_load_none_of_the_workers_libraries():
     program = (
-        "import sys, unpooled, unpooled_tracker.server, unpooled.cli.statistics\n"
+        "import sys, unpooled, unpooled_tracker.server, unpooled.cli.analyses\n"
         "[getattr(unpooled, name) for name in unpooled.__all__]\n"
         "print(*sys.modules)"
     )

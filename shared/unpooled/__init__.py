@@ -23,13 +23,17 @@ from unpooled.protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from unpooled import sync
     from unpooled.analyses.boost import BoostedTrees
-    from unpooled.analyses.describe import Description, Values
+    from unpooled.analyses.covariance import Matrix
+    from unpooled.analyses.crosstab import CrossTable
+    from unpooled.analyses.describe import Description
     from unpooled.analyses.glm import Regression
     from unpooled.analyses.groups import Groups
-    from unpooled.analyses.histogram import Histograms, Matrix
+    from unpooled.analyses.histogram import Histograms
     from unpooled.analyses.report import Report
-    from unpooled.analyses.table1 import CrossTable, Table1
+    from unpooled.analyses.table1 import Table1
+    from unpooled.analyses.values import Values
     from unpooled.client.communicator import Communicator, communicator
     from unpooled.client.dataset import Dataset
     from unpooled.client.federation import Federation, connect
@@ -41,20 +45,20 @@ _LAZY = {
     "Bins": "protocol.terms",
     "BoostedTrees": "analyses.boost",
     "Communicator": "client.communicator",
-    "CrossTable": "analyses.table1",
+    "CrossTable": "analyses.crosstab",
     "Dataset": "client.dataset",
     "Description": "analyses.describe",
     "Event": "protocol.terms",
     "Federation": "client.federation",
     "Groups": "analyses.groups",
     "Histograms": "analyses.histogram",
-    "Matrix": "analyses.histogram",
+    "Matrix": "analyses.covariance",
     "PARTY": "protocol.terms",
     "Range": "protocol.terms",
     "Regression": "analyses.glm",
     "Report": "analyses.report",
     "Table1": "analyses.table1",
-    "Values": "analyses.describe",
+    "Values": "analyses.values",
     "communicator": "client.communicator",
     "connect": "client.federation",
     "local": "client.local",
@@ -97,10 +101,13 @@ __all__ = [
     "communicator",
     "connect",
     "local",
+    "sync",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sync":
+        return import_module("unpooled.sync")
     if name not in _LAZY:
         raise AttributeError(f"module 'unpooled' has no attribute {name!r}")
     return getattr(import_module(f"unpooled.{_LAZY[name]}"), name)

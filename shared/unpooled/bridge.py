@@ -32,7 +32,9 @@ class LoopThread:
         finally:
             running.cancel()
 
-    def close(self, seconds: float | None = None) -> None:
-        """Cancels what still runs, and waits so long for it to end."""
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join(seconds)
+    def close(self, seconds: float | None = None, after: Coroutine[Any, Any, Any] | None = None) -> None:
+        """Finishes `after`, cancels what still runs, and waits so long for the thread to end."""
+        last = self.submit(after or asyncio.sleep(0))
+        last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self.loop.stop))
+        if threading.current_thread() is not self._thread:  # a finalizer may run in any thread
+            self._thread.join(seconds)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 T = TypeVar("T")
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 DRAIN_SECONDS = 5
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

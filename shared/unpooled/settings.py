@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, FilePath, ValidationError, model_va
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from unpooled.protocol.errors import SettingsError
+from unpooled.protocol.messages import MAX_RANKS, Rank, Seconds
 
 ABSENT_SECONDS = 60.0
 BUSY_SECONDS = 1800.0
-MAX_RANKS = 1024
 
 
 class Address(NamedTuple):
@@ -40,9 +40,7 @@ def parse_address(text: object) -> Address:
 
 
 HostPort = Annotated[Address, NoDecode, BeforeValidator(parse_address)]
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 WorldSize = Annotated[int, Field(ge=1, le=MAX_RANKS)]
-Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
 
 
 class Settings(BaseSettings):

@@ -9,7 +9,6 @@ import pytest
 
 from conftest import unavailable
 from unpooled_worker.analyses.boost import training
-from unpooled_worker.storage.kinds import COLUMNS
 
 LABELS = {
     "reg:squarederror": "amount",
@@ -18,7 +17,6 @@ LABELS = {
     "count:poisson": "visits",
 }
 FEATURES = ["a", "b", "c", "ward", "shift"]
-ALLOWED = {"boosting": True}  # strict in all else
 
 
 def peer():
@@ -98,10 +96,10 @@ def margins(monkeypatch):
         with scratch.rows(page) as rows:
             return rows.margins[rounds % 2].T.copy()
 
-    def watched(self):
-        reply = run(self)
+    def watched(self, release):
+        reply = run(self, release)
         seen[self._pool.group.rank] = [
-            np.concatenate(list(sample.data.map(COLUMNS, read, sample.scratch, len(self._trees))))
+            np.concatenate(list(sample.rows.map(read, sample.scratch, len(self._trees))))
             for sample in self._samples
         ]
         return reply

@@ -6,7 +6,9 @@ from boost_helpers import dealt, margins, peer, table, trees_of
 
 from cluster import cluster
 from unpooled_worker.analyses.boost import cuts, sample
-from unpooled_worker.storage.kinds import ROWS, owners
+from unpooled_worker.arrays import owners
+from unpooled_worker.pages import ROWS
+from unpooled_worker.storage.page_files import load
 
 __all__ = ["margins"]
 
@@ -69,9 +71,9 @@ async def test_the_index_is_the_row_pages_binned_at_the_pooled_quantiles(sparse,
         assert len(samples) == 3
         for own, found in samples:
             np.testing.assert_array_equal(found.cuts, np.concatenate(wanted))
-            pages = own.data.shard.pages
+            pages = own.rows.pages
             for number, index in enumerate(pages.map(own._kind, lambda page: page, watch=lambda *_: None)):
-                page = ROWS.page(pages.folder, number)
+                page = load(ROWS, pages.folder, number)
                 values, binned = np.zeros((page.rows, 10)), np.tile(own.index.zeros, (page.rows, 1))
                 if sparse:
                     values[owners(page.starts), page.arrays["indices"]] = page.values
@@ -92,7 +94,7 @@ async def test_approx_cuts_at_the_quantiles_weighted_by_each_rounds_hessians(sam
     x[:, -1] = x[:, -1] > 0
 
     def watched(self, slots, hessians):
-        weights.append(np.concatenate(list(self.data.map(ROWS, hessians.of))))
+        weights.append(np.concatenate(list(self.rows.map(hessians.of, kind=ROWS))))
         return cut(self, slots, hessians)
 
     monkeypatch.setattr(cuts.CutFinder, "cut", watched)

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from boost_helpers import ALLOWED, FEATURES, LABELS, dealt, matrix, pooled, score, table, trees_of
+from boost_helpers import FEATURES, LABELS, dealt, matrix, pooled, score, table, trees_of
 
-from cluster import cluster
+from cluster import TRUSTING, cluster
 from unpooled import PolicyError, StorageError
 from unpooled_worker.analyses.boost.bins import FeatureBins
 from unpooled_worker.analyses.boost.splits import Terms, best_splits
@@ -13,8 +13,8 @@ from unpooled_worker.service import audit, streams
 
 
 async def test_one_strict_party_refuses_and_says_how_to_allow_it():
-    async with cluster(dealt(table(300)), policy=["open", "strict", ALLOWED]) as running:
-        with pytest.raises(PolicyError, match=r"at p1, since.*boosting = true.*FEDERATED_POLICY"):
+    async with cluster(dealt(table(300)), policy=["open", "strict", TRUSTING]) as running:
+        with pytest.raises(PolicyError, match=r"^p1: .*only the overview.*trusted"):
             await running.data.boost("amount")
 
 
@@ -32,7 +32,7 @@ async def test_every_bin_and_leaf_has_the_minimum_and_no_threshold_is_a_rows_val
     frame.loc[:2, ["ward", "amount"]] = "secret", 40.0
     numeric = ["a", "b", "c", "age", "tiny", "dense"]
     asked = {"objective": objective, "tree_method": method, "max_depth": 12, "min_child_weight": 0}
-    async with cluster(dealt(frame), policy=ALLOWED | {"min_count": least}) as running:
+    async with cluster(dealt(frame), policy=TRUSTING | {"min_count": least}) as running:
         columns = [*numeric, "ward", "shift"]
         model = await running.data.boost(label, columns=columns, trees=3, reg_lambda=0, **asked)
     assert "secret" not in model.to_json()
@@ -56,7 +56,7 @@ async def test_every_bin_and_leaf_has_the_minimum_and_no_threshold_is_a_rows_val
 async def test_the_model_is_still_good_and_the_same_for_any_split():
     train, held, files = table(6000), table(6000, seed=1), set()
     for shards in (dealt(train), [train[:11], train[11:100], train[100:]]):
-        async with cluster(shards, policy=ALLOWED) as running:
+        async with cluster(shards, policy=TRUSTING) as running:
             files.add((model := await running.data.boost("amount", columns=FEATURES, trees=30)).to_json())
     assert len(files) == 1
     train, held = (matrix(frame, model, frame["amount"]) for frame in (train, held))
@@ -68,15 +68,15 @@ async def test_a_label_that_the_model_or_a_metric_would_give_away_is_refused():
     frame = table(600).assign(rare=np.arange(600) < 3, secret=1.0)
     frame = frame.assign(rare=frame["rare"].astype(int), huge=frame["amount"] + 1e9 * (frame.index == 5))
     outlier = frame.assign(amount=frame["amount"] + 2000 * (frame.index == 5))
-    shards = {"data": dealt(frame), "few": dealt(frame[:30]), "outlier": dealt(outlier)}
-    async with cluster(shards, policy=ALLOWED | {"closed_columns": ["secret"]}) as running:
+    shards = {"data": dealt(frame), "few": dealt(frame[:9]), "outlier": dealt(outlier)}
+    async with cluster(shards, policy=TRUSTING | {"closed_columns": ["secret"]}) as running:
         for label, asked, reason in [
             ("rare", {"objective": "binary:logistic"}, "count below 11"),
             ("rare", {"objective": "multi:softprob", "num_class": 2}, "count below 11"),
-            ("rare", {}, "mean.*fewer than 11 rows"),
+            ("rare", {}, "mean.*count below 11"),
             ("huge", {}, "mean.*dominate"),
             ("amount", {"validation": "outlier"}, "variance.*dominate"),
-            ("amount", {"validation": "few"}, "min_rows"),
+            ("amount", {"validation": "few"}, "count below 11"),
             ("secret", {}, "closes this column"),
             ("amount", {"columns": None}, "closes this column"),
         ]:
@@ -85,8 +85,8 @@ async def test_a_label_that_the_model_or_a_metric_would_give_away_is_refused():
 
 
 async def test_a_column_of_names_lets_no_name_out():
-    frame = table(600).assign(name=pd.Series(range(600)).mod(50).map("person{}".format))
-    async with cluster(dealt(frame), policy=ALLOWED) as running:
+    frame = table(600).assign(name=pd.Series(range(600)).mod(150).map("person{}".format))
+    async with cluster(dealt(frame), policy=TRUSTING) as running:
         model = await running.data.boost("amount", columns=["a", "name", "ward"], trees=2)
         with pytest.raises(PolicyError, match=r"no column is left.*'name'"):
             await running.data.boost("amount", columns=["name"])
@@ -96,7 +96,7 @@ async def test_a_column_of_names_lets_no_name_out():
     by_label["ward"] = by_label["ward"].cat.reorder_categories(model.categories["ward"][::-1])
     assert (booster.inplace_predict(by_label) == booster.predict(matrix(frame, model))).all()
     assert "person" not in model.to_json() + repr(model)
-    assert "over 40 levels" in model.withheld["name"]
+    assert "over 100 levels" in model.withheld["name"]
 
 
 @pytest.mark.parametrize(("onehot", "threshold"), [(1, 64), (1, 3), (10, 64)])
@@ -129,8 +129,21 @@ async def test_progress_shows_only_metrics_that_every_party_has_logged(monkeypat
         write(self, event, **facts)
 
     monkeypatch.setattr(audit.AuditLog, "write", failing)
-    async with cluster({"data": dealt(table(600)), "held": dealt(table(300, 1))}, policy=ALLOWED) as running:
+    async with cluster({"data": dealt(table(600)), "held": dealt(table(300, 1))}) as running:
         with pytest.raises(StorageError, match="p1"):
             await running.data.boost("amount", validation="held", progress=lambda p: told.add(p.text))
         assert [entry["tree"] for entry in running.audit(1) if entry["event"] == "progress"] == [1, 2]
     assert {text.partition("rmse ")[2] for text in told} == {"", *logged["p1"]}
+
+
+async def test_under_rules_progress_shows_no_metric_and_a_rare_level_of_the_label_rounds_its_mean(
+    monkeypatch,
+):
+    monkeypatch.setattr(streams, "_PROGRESS_SECONDS", -1)
+    frame, told = table(600), set()
+    frame.loc[:2, "kind"] = 7
+    async with cluster({"data": dealt(frame), "held": dealt(table(300, 1))}, policy=TRUSTING) as running:
+        asked = {"columns": FEATURES, "validation": "held", "progress": lambda p: told.add(p.text)}
+        model = await running.data.boost("kind", **asked)
+    assert any("tree 5" in text for text in told) and not any("rmse" in text for text in told)
+    assert model.rounded == ["base_score"] and len(model.history["rmse"]) == 10

@@ -15,7 +15,8 @@ from boost_helpers import FEATURES, dealt, matrix, peer, pooled, score, table, t
 
 from cluster import cluster
 from unpooled import DataError, LimitError, PeerError, UsageError
-from unpooled_worker.analyses.boost import checkpoints, training
+from unpooled_worker.analyses.boost import training
+from unpooled_worker.storage import checkpoints
 
 
 @pytest.mark.parametrize("metric", ["logloss", "auc"])

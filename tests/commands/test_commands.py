@@ -45,14 +45,14 @@ def files(tmp_path):
     return [tmp_path / f"{name}.csv" for name in texts]
 
 
-def check_heart(described, paths, strict=False):
+def check_heart(described, paths):
     pooled = np.vstack([np.genfromtxt(path, delimiter=",") for path in paths])
     assert described["rows"] == 920 and len(described["columns"]) == 14
     for figures, column in zip(described["columns"].values(), pooled.T, strict=True):
         x = column[~np.isnan(column)]
         expected = {"count": len(x), "missing": 920 - len(x), "mean": x.mean(), "variance": x.var(ddof=1)}
         expected |= dict(zip(["q1", "median", "q3"], np.quantile(x, [0.25, 0.5, 0.75]), strict=True))
-        expected |= {} if strict else {"min": x.min(), "max": x.max()}
+        expected |= {"min": x.min(), "max": x.max()}
         assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-13)
 
 
@@ -82,17 +82,18 @@ def test_five_services_started_from_variables_alone(heart):
             }
             stack.enter_context(started([*UNPOOLED, "worker"], settings))
         described = json.loads(run("describe", "--dataset", "heart", "--format", "json", **ask).stdout)
-        check_heart(described, heart, strict=True)
+        assert (described["policy"], described["rows"], described["rounded"]) == ("strict", 920, ["rows"])
+        assert described["columns"]["c1"]["mean"] == pytest.approx(53.51, abs=0.1)
         assert described["columns"]["c1"]["min"] is None and described["columns"]["c1"]["withheld"]["min"]
         table = run("describe", "--dataset", "heart", "--nominal", "c2,c3", **ask).stdout
-        assert max(map(len, table.splitlines())) <= 80 and "withheld" in table and "53.51" in table
+        assert max(map(len, table.splitlines())) <= 80 and "withheld" in table and "~53." in table
 
 
 def test_formats(files):
     rows = list(csv.DictReader(io.StringIO(run("describe", *files, "--format", "csv").stdout)))
     assert [row["column"] for row in rows] == ["a", "'=b", "ward"]
     assert float(rows[0]["mean"]) == 9.5 / 3 and rows[2]["levels"] == "'@x: 2; y: 1"
-    assert json.loads(run("aggregate", "sum", *files, "--format", "json").stdout) == {"sum": 15.5}
+    assert json.loads(run("aggregate", "sum", *files, "--format", "json").stdout)["sum"] == 15.5
     per_row = run("aggregate", "mean", "--per", "row", *files, "--format", "csv").stdout
     assert per_row == "row,mean\n1,1.5\n2,3.5\n3,5.5\n"
     assert "| a | 4.25 |" in run("quantile", *files, "-q", "0.75", "--format", "markdown").stdout
@@ -121,7 +122,7 @@ def test_a_mistake_is_one_line(arguments, message):
 
 def test_the_demo():
     shown = run("demo").stdout
-    assert "synthetic" in shown and "1,000 rows from north, east, south, west" in shown
+    assert "synthetic" in shown and "~1,000 rows from north, east, south, west" in shown
     assert "withheld" in shown and "burns" not in shown
     assert max(map(len, shown.splitlines())) <= 80
 

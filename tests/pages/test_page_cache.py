@@ -16,10 +16,10 @@ import scipy.sparse
 
 import unpooled
 from cluster import cluster
+from unpooled_worker.pages import COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS
 from unpooled_worker.sources import Source
 from unpooled_worker.storage.cache import CachedSource
 from unpooled_worker.storage.engine import Engine
-from unpooled_worker.storage.kinds import COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS
 
 KINDS = (COLUMNS, ROWS, SORTED, SORTED_WITH_ROWS)
 

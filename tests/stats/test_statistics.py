@@ -7,7 +7,7 @@ import pytest
 from pooled import exact_moments, shards, univar
 
 import unpooled
-from cluster import cluster
+from cluster import TRUSTING, cluster
 
 CASES = [
     *("mixed_n400", "negative_n201", "ties_n302", "modes_n103", "magnitudes_n1000"),
@@ -99,7 +99,7 @@ async def test_the_rounds_do_not_grow_with_rows_or_columns(split):
 
 
 @pytest.mark.parametrize(("split", "policy"), [("rows", "open"), ("columns", "open"), ("rows", "strict")])
-async def test_a_wide_table_gives_the_same_sheet_by_sheet(split, policy, monkeypatch):
+async def test_a_wide_table_gives_the_same_batch_by_batch(split, policy, monkeypatch):
     table, types = mixed(300, 24)
     table[3:, 20] = 0
     backwards = [f"c{number}" for number in range(24, 2, -1)]
@@ -109,11 +109,13 @@ async def test_a_wide_table_gives_the_same_sheet_by_sheet(split, policy, monkeyp
         found = [(await ask).to_dict() for ask in (*asked, data.max(0), data.mean(0, columns=backwards))]
         return repr([*found, await data.count(), await data.var(columns=backwards[4:])])
 
-    async with cluster(shards(table, split, 3), split=split, policy=policy) as running:
+    async with cluster(
+        shards(table, split, 3), split=split, policy=TRUSTING if policy == "strict" else policy
+    ) as running:
         at_once = await answers(running.data)
-        monkeypatch.setattr("unpooled_worker.analyses.describe.BATCH_COLUMNS", 5)
+        monkeypatch.setattr("unpooled_worker.disclosure.release.BATCH_COLUMNS", 5)
         assert await answers(running.data) == at_once
-    assert ("fewer than 11" in at_once) == (policy == "strict")
+    assert ("below 11" in at_once) == (policy == "strict")
 
 
 async def test_under_strict_a_sparse_table_costs_by_its_entries(tmp_path):
@@ -121,7 +123,7 @@ async def test_under_strict_a_sparse_table_costs_by_its_entries(tmp_path):
     for path in paths:
         rows = chance.integers(1, 100, (200, 30)) + 100 * np.arange(30)
         path.write_text("".join(f"0 {' '.join(f'{at}:{chance.normal()}' for at in row)}\n" for row in rows))
-    async with cluster(paths, policy="strict") as running:
+    async with cluster(paths, policy=TRUSTING) as running:
         assert (await running.data.sum(0)).withheld
         assert running.federation.stats["sum per column"].bytes_by_party["p1"] < 400 * 3 * rows.size
 

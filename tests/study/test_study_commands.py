@@ -1,15 +1,10 @@
-"""The tutorial and the example as a user runs them, the grammar, and how results are shown."""
+"""The commands' grammar, and how results are shown."""
 
-import asyncio
 import csv
 import io
 import math
 import re
-import shlex
-import subprocess
-import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,37 +14,7 @@ from study_helpers import bits, dealt
 
 from cluster import cluster
 from unpooled import Bins, Event, Range, UsageError
-from unpooled.cli.picking import picked, variable
-
-ROOT = Path(__file__).resolve().parents[2]
-UNPOOLED = [sys.executable, "-c", "from unpooled.cli.app import main; main()"]
-
-
-async def test_the_example_runs_and_the_tutorial_shows_what_its_commands_print(tmp_path):
-    steps = re.findall(r"```sh\n(.*)\n```\n(?:\n```\n((?s:.*?))```)?", (ROOT / "docs/study.md").read_text())
-    (_, script, folder), *commands = (shlex.split(command) for command, _ in steps)
-    told = subprocess.check_output([sys.executable, ROOT / script, folder], cwd=tmp_path, text=True)
-    assert "synthetic" in told and "arm[treated]" in told
-
-    async with cluster(sorted((tmp_path / folder).glob("*.csv")), policy="strict") as running:
-        for words, (_, shown) in zip(commands, steps[1:], strict=True):
-            at = words.index("trial/*.csv")  # one running federation spares each command starting its own
-            words[at : at + 3] = ["--dataset", "data", "--server-address", running.address]
-            printed = await asyncio.to_thread(
-                subprocess.check_output, [*UNPOOLED, *words[1:]], cwd=tmp_path, text=True
-            )
-            assert printed.replace("p0, p1, p2, p3", "east, north, south, west") == (
-                shown or "wrote study.html\n"
-            )
-    page = (tmp_path / "study.html").read_text()
-    assert re.findall("<h2>(.*?)</h2>", page) == [
-        "Parties",
-        "Missing data",
-        "Table 1",
-        "Histograms",
-        "Correlations",
-    ]
-    assert "[1] withheld: it would give away a count below 11" in page
+from unpooled.cli.spellings import conditions, variable, variables
 
 
 def test_the_grammar_parses_to_the_sdks_types():
@@ -64,15 +29,13 @@ def test_the_grammar_parses_to_the_sdks_types():
         "age:40,60": Bins("age", [40, 60]),
     }.items():
         assert variable(text) == meaning
-    assert picked(["x>=1", "x<2"], ["a,b", "c=1,2"]) == {
-        "where": {"x": Range(1, 2)},
-        "by": ["a", "b", Event("c", ["1", "2"])],
-    }
+    assert conditions(["x>=1", "x<2"]) == {"x": Range(1, 2)}
+    assert variables(["a,b", "c=1,2"]) == ["a", "b", Event("c", ["1", "2"])]
     for where in (["x"], ["x>y"], ["=1"], ["x="], ["x>1 or 1"], ["x=1", "x=2"]):
         with pytest.raises(UsageError):
-            picked(where, None)
+            conditions(where)
     with pytest.raises(UsageError, match="a flag of their own"):
-        picked(None, ["arm,age>=65"])
+        variables(["arm,age>=65"])
 
 
 class Page(HTMLParser):
@@ -131,7 +94,8 @@ async def test_a_dask_cluster_gives_the_same_bits(tmp_path):
         async with cluster(dealt(table, 1), page_values=450, **settings) as running:
             data = running.data
             found = [await data.table1("arm"), await data.glm("y", ["arm", "x"], family="binomial")]
-            return [*map(bits, [*found, await data.corr(), await data.histogram()])]
+            found += [await data.corr(), await data.histogram()]
+            return [*map(bits, [*found, await data.describe(by="arm", where={"x": Range(0)})])]
 
     loopback = {
         "host": "127.0.0.1",

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from study_helpers import dealt, libsvm
+from study_helpers import bits, dealt, libsvm
 
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
-from unpooled.cli.picking import picked, variable
+from unpooled.cli.spellings import conditions, variable
 from unpooled_worker.storage.scratch import scratch
 
 
@@ -189,7 +189,7 @@ async def test_truth_values_and_numbers_as_text_pick_their_rows():
             assert (await running.data.glm("y", column, reference={column: True}))["intercept"][
                 "estimate"
             ] == pytest.approx(8 / 3)
-        assert await running.data.sum(columns="y", **picked(["ok=True"], None)) == 8
+        assert await running.data.sum(columns="y", where=conditions(["ok=True"])) == 8
         odds = (await running.data.glm("ok", family="binomial"))["intercept"]["odds_ratio"]
         assert odds == pytest.approx(3 / 2)
         assert (await running.data.crosstab("ok", PARTY)).counts == {"false": {"p0": 2}, "true": {"p0": 3}}
@@ -209,3 +209,35 @@ async def test_a_column_stated_as_text_keeps_the_case_of_its_truth_values(tmp_pa
 def test_an_operator_that_does_not_exist_is_answered_with_those_that_do(text):
     with pytest.raises(UsageError, match="expected COLUMN, COLUMN=A,B"):
         variable(text)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+async def test_every_analysis_with_where_equals_that_of_the_picked_rows_alone(tmp_path, sparse):
+    rng = np.random.default_rng(5)
+    values = rng.normal(size=(900, 4)) * (rng.random((900, 4)) < 0.7)
+    values[:, 0], values[:300, 3] = rng.integers(0, 2, 900), -1  # one party has no such row
+    values[400:520, 3] = -1  # nor have some pages
+    picked = values[values[:, 3] >= 0]
+    label, *others, last = ["label", "c1", "c2", "c3"] if sparse else ["c1", "c2", "c3", "c4"]
+
+    async def answers(table, folder, **where):
+        folder.mkdir()
+        shards = libsvm(folder, table, 3) if sparse else np.array_split(table, 3)
+        async with cluster(shards, page_values=200) as running:
+            data = running.data
+            found = [
+                await ask(**where)
+                for ask in (data.schema, data.describe, data.histogram, data.cov, data.corr)
+            ]
+            found += [
+                await data.glm(label, others, family="binomial", **where),
+                await data.table1(label, **where),
+            ]
+            found += [await data.var(1, columns=others, **where), await data.max(0, **where)]
+            model = await data.boost(label, objective="binary:logistic", validation="data", **where)
+            assert not [*running.folder.rglob("scratch-*")]
+        return [*map(bits, found), model.to_json(), model.history]
+
+    assert await answers(values, tmp_path / "a", where={last: Range(0)}) == await answers(
+        picked, tmp_path / "b"
+    )

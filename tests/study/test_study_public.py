@@ -35,7 +35,6 @@ STUDIES = {
         "y": lambda table: table["Preg.ended...37.wk"].map({"Yes": 1, "No": 0}),
         "numeric": ["Age", "BMI"],
         "nominal": ["Group", "Black", "Education"],
-        "withheld": {"Hypertension"},
     },
     "heart": {
         "load": heart,
@@ -46,7 +45,6 @@ STUDIES = {
         "y": lambda table: (table.num > 0) * 1,
         "numeric": ["age", "trestbps", "thalach", "oldpeak"],
         "nominal": ["sex", "cp", "exang"],
-        "withheld": {"restecg", "ca"},
     },
 }
 
@@ -95,7 +93,7 @@ def check_logistic(fit, pooled, study):
 
 
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
-async def test_a_study_agrees_with_the_pooled_rows_for_any_split_and_under_strict(shared, study):
+async def test_a_study_agrees_with_the_pooled_rows_for_any_split(shared, study):
     shards, pooled = study["load"](shared)
 
     async def run(shards, **settings):
@@ -117,14 +115,6 @@ async def test_a_study_agrees_with_the_pooled_rows_for_any_split_and_under_stric
     for parties, settings in ((1, {"threads": 1}), (3, {"page_values": 100 * len(pooled.columns)})):
         again = await run(dealt(pooled, parties), **settings)
         assert [*map(bits, again)] == [*map(bits, (table, fit, matrix))]
-
-    strict, strict_fit, strict_matrix = await run(shards, policy="strict")
-    assert bits(strict_fit) == bits(fit)
-    assert {name for name, found in strict.variables.items() if found["withheld"]} == study["withheld"]
-    for guarded, free in ((strict, table), (strict_matrix, matrix)):
-        released = guarded.to_pandas().stack().dropna()
-        assert len(released) > 0.7 * free.to_pandas().count().sum()
-        assert released.equals(free.to_pandas().stack().loc[released.index])
 
 
 @pytest.mark.parametrize(("name", "digits"), [("Norris", 9), ("Pontius", 9), ("Longley", 9), ("Filip", 7)])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cluster import cluster
+from cluster import TRUSTING, cluster
 from unpooled import AccessError
 from unpooled.security.fingerprints import FINGERPRINT_WORDS, adds_up, fingerprint
 from unpooled.transport.collectives import BlockingGroup
@@ -26,6 +26,17 @@ def test_fingerprints_accept_the_sum_and_no_neighbour_of_it(dtype, world_size):
             assert not adds_up(key, altered, prints, world_size)
 
 
+def test_the_check_has_the_stated_slack_and_whoever_has_its_key_can_pass_it():
+    key, parts = bytes(range(32)), np.arange(12).reshape(3, 4)
+    prints = sum(fingerprint(key, part, rank, 3) for rank, part in enumerate(parts))
+    total, slack = parts.sum(axis=0), 3 << 25
+    for word in np.eye(2, dtype=np.uint64):
+        assert not adds_up(key, total, prints + word * np.uint64(slack + 64), 3)
+        assert not adds_up(key, total, prints - word * np.uint64(2 * slack), 3)
+    assert not adds_up(key, total + 11, prints, 3)
+    assert adds_up(key, total + 11, fingerprint(key, total + 11, 0, 1), 3)
+
+
 @pytest.mark.parametrize("shift", [11, 1 << 63])
 async def test_no_round_of_a_request_can_be_altered(monkeypatch, shift):
     table = np.random.default_rng(0).normal(size=(90, 3))
@@ -41,7 +52,7 @@ async def test_no_round_of_a_request_can_be_altered(monkeypatch, shift):
                 total[:1] += np.uint64(shift)
         return total
 
-    async with cluster(np.split(table, 3), policy="strict") as running:
+    async with cluster(np.split(table, 3), policy=TRUSTING) as running:
         clean = (await running.data.describe()).to_dict()
         assert clean["columns"]["c1"]["mean"] is None
         monkeypatch.setattr(BlockingGroup, "allreduce", altered)

@@ -3,38 +3,40 @@ import json
 import subprocess
 import sys
 import time
-from typing import get_args
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 import unpooled
-from cluster import cluster
+from cluster import TRUSTING, cluster
+from unpooled.protocol.errors import by_name
 from unpooled.protocol.messages import Answer, Ask, Order, Progress, Signed
-from unpooled.protocol.requests import AnyRequest, Question
+from unpooled.protocol.requests import Question
 from unpooled.security.identity import Credentials
 from unpooled.settings import ClientSettings
 from unpooled.transport.dial import dial
 from unpooled.transport.link import Link
-from unpooled_worker.disclosure.policy import KINDS
 from unpooled_worker.service import audit
-from unpooled_worker.service.gate import ANALYSES
+from unpooled_worker.service.kinds import KINDS
 
-# What each kind of request needs beyond the dataset. A new kind fails these tests until it is here.
+# What each kind of request needs. A new kind fails these tests until it is here.
 SAMPLES = {
     "schema": {},
-    "aggregate": {"statistic": "sum", "whole": True},
+    "aggregate": {"statistic": "sum"},
     "per_row": {"statistic": "sum"},
     "quantile": {"q": [0.5]},
     "describe": {},
+    "table1": {"by": "g"},
+    "crosstab": {"row": "g", "column": "y"},
     "univar": {"types": [1, 2, 2]},
     "histogram": {},
     "covariance": {},
-    "glm": {"outcome": {"column": "y"}, "predictors": [{"column": "x"}]},
+    "glm": {"outcome": "y", "predictors": "x"},
     "boost": {"label": "y", "trees": 1},
 }
-REQUESTS = {kind.model_fields["kind"].default: kind for kind in get_args(AnyRequest)}
 
 
 def parts(rows=240):
@@ -46,8 +48,9 @@ def parts(rows=240):
 
 
 def question(kind, **changes):
-    request = REQUESTS[kind](dataset="data", **SAMPLES[kind])
-    return Question(**{"request": request, "nonce": str(time.time_ns()), "time": time.time()} | changes)
+    key = X25519PrivateKey.generate().public_key().public_bytes_raw()
+    asked = {"kind": kind, "dataset": "data", "parameters": SAMPLES[kind], "reply_key": key}
+    return Question(**asked | {"nonce": str(time.time_ns()), "time": time.time()} | changes)
 
 
 def credentials(running, member="analyst"):
@@ -72,7 +75,7 @@ async def send(running, signed):
 
 
 def test_every_kind_of_request_is_known_to_the_gate_and_to_these_tests():
-    assert set(KINDS) == ANALYSES.keys() == SAMPLES.keys()
+    assert set(KINDS) == SAMPLES.keys()
 
 
 async def test_every_kind_is_recorded_at_every_party():
@@ -86,7 +89,7 @@ async def test_every_kind_is_recorded_at_every_party():
 
 @pytest.mark.parametrize(
     ("policy", "message"),
-    [({"base": "open", "min_rows": 81}, "min_rows"), ({"requests": []}, "does not allow")],
+    [({"base": "open", "min_parties": 4}, "min_parties"), ({"requests": []}, "does not allow")],
 )
 async def test_every_kind_is_refused_by_one_partys_policy(policy, message):
     async with cluster(parts(), policy=["open", policy, "open"]) as running:
@@ -150,7 +153,7 @@ async def test_a_tracker_that_asks_one_party_something_else_gets_nothing(monkeyp
 
 
 async def test_the_log_says_who_got_what_from_which_data():
-    async with cluster(parts(), policy="strict", tls=True) as running:
+    async with cluster(parts(), policy=TRUSTING, tls=True) as running:
         least = await running.data.min(0)
         parts(300)[1].to_csv(running.folder / "data-p1.csv", index=False)
         await running.data.count(0)
@@ -160,8 +163,9 @@ async def test_the_log_says_who_got_what_from_which_data():
         assert running.settings[1].audit_path.stat().st_mode & 0o077 == 0
     assert started["policy"]["min_count"] == 11
     assert (first["analyst"], first["request"]["statistic"]) == ("analyst", "min")
-    assert first["released"]["values"] == [None, 0, 0]
-    assert first["released"]["head"]["withheld"] == least.withheld
+    figures = first["released"]["head"]["figures"]
+    assert first["released"]["values"][figures["at"] :] == [None, 0, 0] and figures["marks"] == [2, 0, 0]
+    assert figures["reasons"] == [least.withheld["x"]["min"]]
     assert first["data"]["data"] != second["data"]["data"]
 
 
@@ -208,3 +212,39 @@ async def test_workers_that_share_a_log_keep_one_chain_and_a_moved_log_is_follow
         path.rename(tmp_path / "earlier.jsonl")
         await running.data.sum()
     assert next(audit.read(path))["follows"] in {entry["hash"] for entry in entries}
+
+
+async def test_no_kind_but_the_overviews_is_answered_by_default():
+    async with cluster(parts(), policy="strict") as running:
+        for kind in KINDS:
+            in_overview = kind in ("schema", "quantile", "describe", "univar", "histogram")
+            with nullcontext() if in_overview else pytest.raises(unpooled.PolicyError):
+                await send(running, question(kind))
+            with pytest.raises(unpooled.PolicyError):
+                where = {"where": [{"column": "g", "levels": [1]}]}
+                await send(running, question(kind, parameters=SAMPLES[kind] | where))
+
+
+async def test_an_errors_subclass_crosses_the_wire(monkeypatch):
+    class Narrow(unpooled.LimitError):
+        pass
+
+    def failing(*_):
+        raise Narrow("too narrow")
+
+    monkeypatch.setattr("unpooled_worker.disclosure.release.ExactRelease.rows", failing)
+    async with cluster(parts()) as running:
+        with pytest.raises(Narrow, match=r"^too narrow$"):
+            await running.data.schema()
+    assert type(by_name("OfALaterRelease.PolicyError", "")) is unpooled.PolicyError
+
+
+@pytest.mark.parametrize("policy", ["open", TRUSTING, "strict"])
+async def test_an_agreement_does_not_outlive_its_roster(policy):
+    async with cluster(np.split(np.random.default_rng(0).normal(size=400), 4), policy=policy) as running:
+        assert (await running.data.describe()).rows == 400
+        await running.stop(3)
+        await running.restart_tracker(world_size=3)
+        with pytest.raises(unpooled.PolicyError, match="renew") if policy == "strict" else nullcontext():
+            described = await running.data.describe()
+            assert (described.rows, described["c1"]["count"], len(described.parties)) == (300, 300, 3)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import unpooled
-from cluster import cluster
+from cluster import TRUSTING, cluster
 from unpooled.exact.pool import MaskedPool
 from unpooled.security.masks import Masks
 
@@ -63,7 +63,7 @@ async def tapped_describe(monkeypatch):
         patch.setattr(MaskedPool, "sum", lambda pool, part: noted(plain, add(pool, noted(plain, part))))
         patch.setattr(Masks, "hide", lambda *given: noted(sent, hide(*given)))
         async with (
-            cluster(parts(), policy="strict", via=tap) as _,
+            cluster(parts(), policy=TRUSTING, via=tap) as _,
             unpooled.connect(server_address=tap.address) as federation,
         ):
             described = await (await federation.dataset("data")).describe()
@@ -71,16 +71,14 @@ async def tapped_describe(monkeypatch):
 
 
 def leaks(described, seen, plain):
-    """What the tracker saw of the parties' numbers and labels, apart from the released result."""
-    released = {
-        value for column in described.columns.values() for value in column.values() if type(value) is float
-    }
+    """What the tracker saw of the parties' numbers and labels, the released ones too."""
+    released = {described["weight"][key] for key in ("mean", "std", "skewness")}
     weights = [part["weight"] for part in parts()]
-    numbers = {*pd.concat(weights), *(w.sum() for w in weights), *(w.mean() for w in weights)} - released
+    numbers = {*pd.concat(weights), *(w.sum() for w in weights), *(w.mean() for w in weights)} | released
     secrets = {
         "values": {np.float64(v).tobytes() for v in numbers}
         | {repr(float(v))[:12].encode() for v in numbers},
-        "labels": {b"isolation", b"obstetrics", b"patient-"},
+        "labels": {b"isolation", b"obstetrics", b"cardiology", b"patient-"},
         "sums": {w for array in plain for w in windows(array, 32, 8) if len(set(w)) > 4},
     }
     seen_windows = windows(seen, 32)
@@ -91,22 +89,21 @@ def leaks(described, seen, plain):
     }
 
 
-async def test_the_tracker_sees_only_the_released_result(monkeypatch):
+async def test_the_tracker_sees_neither_the_sums_nor_the_answer(monkeypatch):
     described, seen, plain, sent = await tapped_describe(monkeypatch)
-    assert described["ward"]["levels"].keys() == {"cardiology", "neurology"}
-    assert b"cardiology" in seen and np.float64(described["weight"]["mean"]).tobytes() in seen
+    assert described["ward"]["levels"].keys() == {"cardiology", "neurology", "obstetrics"}
     assert sum(part[:16] in seen for part in sent) > 0.9 * len(sent)  # a frame's header may cut a few
     assert leaks(described, seen, plain) == set()
     # Counts are mostly zeros, and masked ones must not show even that.
     assert bytes(24) in b"".join(plain) and bytes(8) not in b"".join(sent)
 
     again, _, _, sent_again = await tapped_describe(monkeypatch)
-    assert again.to_dict() == described.to_dict()
+    assert again["weight"]["mean"] == described["weight"]["mean"]
     assert not windows(b"".join(sent), 8, 8) & windows(b"".join(sent_again), 8, 8)
 
     monkeypatch.setattr("unpooled.security.masks._apply", lambda *_, **__: None)
     unmasked, seen, plain, _ = await tapped_describe(monkeypatch)
-    assert repr(unmasked.to_dict()) == repr(described.to_dict())
+    assert unmasked["weight"]["mean"] == described["weight"]["mean"]
     assert "sums" in leaks(unmasked, seen, plain)  # so the search above can find a leak
 
 
@@ -135,7 +132,7 @@ async def test_counts_do_not_overflow_their_width(rows):
         assert (await running.data.describe())["c1"]["median"] == 2.5
 
 
-@pytest.mark.parametrize("policy", ["strict", "open"])
+@pytest.mark.parametrize("policy", [TRUSTING, "open"])
 async def test_under_strict_the_size_of_a_search_does_not_show_that_a_value_is_alone(policy):
     distinct = np.random.default_rng(0).normal(100, 1, 603)
     tables = {"alone": distinct, "pairs": np.repeat(distinct, 2)[:603]}
@@ -146,6 +143,6 @@ async def test_under_strict_the_size_of_a_search_does_not_show_that_a_value_is_a
         for name, table in tables.items():
             data = await running.federation.dataset(name)
             await data.schema()
-            assert await data.quantile(0.5) == np.median(table)
+            assert await data.quantile(0.5) == pytest.approx(np.median(table), abs=0.05)
             sizes.append(running.federation.stats.pop("quantile").bytes)
-    assert (abs(sizes[0] - sizes[1]) < 256) == (policy == "strict")
+    assert (abs(sizes[0] - sizes[1]) < 256) == (policy != "open")

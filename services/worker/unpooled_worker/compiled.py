@@ -39,5 +39,5 @@ def kernel(arguments: str) -> Callable[[Function], Function]:
 
 
 def inline(function: Function) -> Function:
-    """A helper of kernels in the same file; the cache would miss a change made in another."""
+    """A helper of kernels. The cache of one in another file misses a change to it: touch that file too."""
     return cast(Function, numba.njit(nogil=True, error_model="numpy", forceinline=True)(function))

@@ -1,217 +1,160 @@
-"""What the statistics of a dataset's columns come back as."""
+"""Every column's summary."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from unpooled.analyses.groups import Groups, by_group
+from unpooled.analyses.summaries import DESCRIBED, Summaries
+from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, value_of
+from unpooled.protocol.replies import Answered
+from unpooled.protocol.requests import By, Columns, Nominal, Request
+from unpooled.render.grid import Grid, Precise, elided, number, rows_from
+from unpooled.render.result import Result, pandas
 
-from unpooled.protocol.replies import FIGURES, Answered, Figures
-from unpooled.render.grid import Cell, Grid, Precise, Shown, Withheld, elided, number, pandas
-
+Column = dict[str, Any]
 _IN_TABLE = ("count", "missing", "mean", "std", "min", "q1", "median", "q3", "max")
 _OF_LEVELS = ("categories", "mode", "modes", "levels")
 _MAX_LEVELS_SHOWN = 12
 
 
-def joined(answer: Answered[Figures], statistics: int) -> tuple[Figures, NDArray[np.float64]]:
-    """The parties' columns side by side, in the order that was asked for."""
-    whole = Figures.side_by_side([reply.head for reply in answer.replies])
-    order = np.argsort(whole.places)
-    whole = whole.model_copy(update={"columns": [whole.columns[at] for at in order.tolist()]})
-    return whole, np.hstack([reply.values.reshape(statistics, -1) for reply in answer.replies])[:, order]
+def described(reply: Summaries, part: int) -> dict[str, Column]:
+    """Each column's figures in one part of the rows."""
+    figures, width = reply.figures[part], len(reply.columns)
+    cells = figures[:2].cells(int) + figures[2:].cells()
+    columns = {}
+    for at, (name, kind) in enumerate(zip(reply.columns, reply.types, strict=True)):
+        own = dict(zip(reply.statistics, cells[at::width], strict=True))
+        if not (levels := reply.levels.get(name)):
+            columns[name] = {"type": "scale", **marked(own)}
+            continue
+        counts = levels.of_part(part)
+        own = {"count": own["count"], "missing": own["missing"]} | levels.figures(counts, own["count"])
+        column = columns[name] = {"type": "ordinal" if kind == "ordinal" else "nominal", **marked(own)}
+        listed = counts or not levels.unlisted
+        column["levels"] = {str(label): value_of(n) for label, n in counts.items()} if listed else None
+        if "levels" in column["withheld"] and any(isinstance(n, Rounded) for n in counts.values()):
+            column["rounded"].append("levels")
+    return columns
 
 
-class Values(np.ndarray[Any, np.dtype[Any]]):
-    """A numpy array that knows its columns. A withheld value is NaN, and `withheld` says why.
-
-    What is computed or sliced from it has no such labels.
-    """
-
-    columns: Sequence[str] = ()  # none for a figure per row
-    statistics: Sequence[str] = ()
-    withheld: dict[str, dict[str, str]]  # by column, then statistic
-
-    @classmethod
-    def of(cls, array: NDArray[Any], head: Figures | None = None, statistics: Sequence[str] = ()) -> Self:
-        values = array.view(cls)
-        values.statistics = statistics
-        if head:
-            values.columns, values.withheld = head.columns, head.withheld
-        return values
-
-    def __array_finalize__(self, _: object) -> None:
-        self.withheld = {}
-
-    def copy(self, order: Any = "C") -> Any:
-        return _restored(np.array(self, order=order), self.__dict__)
-
-    def sort(self, *arguments: Any, **options: Any) -> None:
-        self.columns, self.withheld = (), {}
-        super().sort(*arguments, **options)
-
-    def partition(self, *arguments: Any, **options: Any) -> None:
-        self.columns, self.withheld = (), {}
-        super().partition(*arguments, **options)
-
-    def __copy__(self) -> Any:
-        return self.copy()
-
-    def __deepcopy__(self, _: object) -> Any:
-        return self.copy()
-
-    def __reduce_ex__(self, _: object) -> Any:
-        return _restored, (np.asarray(self), self.__dict__)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else np.asarray(array)
-
-    def __repr__(self) -> str:
-        reasons = f"\n(NaN where withheld, in {len(self.withheld)} of the columns: see .withheld)"
-        return repr(np.asarray(self)) + (reasons if self.withheld else "")
-
-    def _repr_html_(self) -> str | None:
-        return self.as_grid().html() if self.columns else None
-
-    def as_counts(self) -> "Values":
-        return _restored(np.asarray(self, np.int64), self.__dict__)
-
-    def _by_column(self) -> list[list[float]]:
-        return [*np.atleast_2d(np.asarray(self)).T.tolist()]
-
-    def to_dict(self) -> dict[str, Any]:
-        if not self.columns:
-            return {"".join(self.statistics) or "values": [None if v != v else v for v in self.tolist()]}
-        columns = {
-            name: {
-                key: None if value != value else value
-                for key, value in zip(self.statistics, row, strict=True)
-            }
-            | {"withheld": self.withheld.get(name, {})}
-            for name, row in zip(self.columns, self._by_column(), strict=True)
-        }
-        return {"columns": columns}
-
-    def to_pandas(self) -> Any:
-        """A Series or, for a matrix, a DataFrame with a row for each statistic."""
-        values, columns, names = np.asarray(self), self.columns or None, self.statistics or None
-        if self.ndim == 1:
-            return pandas().Series(values, index=columns, name=names and names[0])
-        return pandas().DataFrame(values, index=names, columns=columns)
-
-    def grids(self) -> list[Grid]:
-        return [self.as_grid()]
-
-    def as_grid(self) -> Grid:
-        if not self.columns:
-            return Grid(["row", "".join(self.statistics)], [*enumerate(self.ravel().tolist(), 1)], digits=10)
-        figures = self.to_dict()["columns"]
-        rows = [[name, *_cells(found, self.statistics)] for name, found in figures.items()]
-        return Grid(["column", *self.statistics], rows, digits=10 if self.ndim == 1 else 6)
+def level_cell(column: Column, level: str) -> Cell:
+    """A level that is not listed for this part has no rows in it, unless none is listed."""
+    count: int | None = None if column["levels"] is None else column["levels"].get(level, 0)
+    if count is None:
+        return Withheld(column["withheld"]["levels"])
+    return Rounded(count) if count and "levels" in column["rounded"] else count
 
 
-def _restored(array: NDArray[Any], labels: dict[str, Any]) -> Values:
-    values = array.view(Values)
-    values.__dict__.update(labels)
-    return values
+def percent_cell(column: Column, level: str) -> Cell:
+    count, total = level_cell(column, level), cell_of(column, "count")
+    known = value_of(count) is not None and value_of(total)
+    return following(min(100 * value_of(count) / value_of(total), 100.0) if known else None, count, total)
 
 
-def _cells(figures: dict[str, Any], keys: Sequence[str]) -> list[Cell]:
-    withheld = figures["withheld"]
-    return [
-        Withheld(withheld[key]) if figures.get(key) is None and key in withheld else figures.get(key)
-        for key in keys
-    ]
-
-
-class Description(Shown):
+class Description(Result):
     """Every column's summary. `description["age"]["mean"]` is a figure, or None if withheld or undefined."""
 
-    def __init__(self, answer: Answered[Figures]) -> None:
-        head, matrix = joined(answer, len(FIGURES))
-        self.rows, self.parties = head.rows, answer.parties
-        self.columns: dict[str, dict[str, Any]] = {}
-        ordinal = set(head.ordinal)
-        for name, values in zip(head.columns, matrix.T.tolist(), strict=True):
-            figures = {
-                key: None if value != value else value for key, value in zip(FIGURES, values, strict=True)
-            }
-            counts = {key: None if figures[key] is None else int(figures[key] or 0) for key in FIGURES[:2]}
-            column = {"type": "scale", **figures, **counts}
-            if found := head.nominal.get(name):
-                levels = (
-                    None if found.levels is None else {str(label): count for label, count in found.levels}
-                )
-                column = {
-                    "type": "ordinal" if name in ordinal else "nominal",
-                    **counts,
-                    **dict(found),
-                    "levels": levels,
-                }
-            self.columns[name] = column | {"withheld": head.withheld.get(name, {})}
+    def __init__(self, reply: Summaries, part: int, parties: list[str]) -> None:
+        self.parties, self.provenance, self.columns = parties, reply.provenance, described(reply, part)
+        (self._rows,) = reply.rows[part].cells(int)
+        self._unlisted = {name for name, levels in reply.levels.items() if levels.unlisted}
+        own = marked({"rows": self._rows})
+        self.rows, self.withheld, self.rounded = own["rows"], own["withheld"], own["rounded"]
 
-    def __getitem__(self, column: str) -> dict[str, Any]:
+    def __getitem__(self, column: str) -> Column:
         return self.columns[column]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.columns)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "parties": self.parties, "columns": self.columns}
+    def _figures(self) -> dict[str, Any]:
+        return marked({"rows": self._rows}) | {"parties": self.parties, "columns": self.columns}
 
-    def to_pandas(self) -> Any:
+    def _frame(self) -> Any:
         """A row for each column."""
         return pandas().DataFrame.from_dict(self.columns, orient="index")
 
-    def grids(self) -> list[Grid]:
+    def _grids(self) -> list[Grid]:
         scale = [[name, *_scale_cells(c)] for name, c in self.columns.items() if c["type"] == "scale"]
         nominal = [
-            row for name, c in self.columns.items() if c["type"] != "scale" for row in _level_rows(name, c)
+            row for n, c in self.columns.items() if c["type"] != "scale" for row in self._level_rows(n)
         ]
-        title = f"{self.rows:,} rows from {', '.join(self.parties)}"
-        grids = [Grid(["column", *_IN_TABLE], scale, title)] if scale or not nominal else []
+        title, beside = rows_from(self._rows, self.parties), {"rows": self._rows}
+        grids = [Grid(["column", *_IN_TABLE], scale, title, beside=beside)] if scale or not nominal else []
         heads = ["column", "count", "missing", "categories", "level", "rows", "%"]
         notes = [
             f"{name} has labels that differ only in letter case; they are counted apart"
             for name, column in self.columns.items()
             if len(levels := column.get("levels") or ()) > len({label.casefold() for label in levels})
         ]
-        return [*grids, Grid(heads, nominal, "" if grids else title, notes=notes)] if nominal else grids
+        if nominal:
+            grids.append(
+                Grid(heads, nominal, "" if grids else title, notes=notes, beside={} if grids else beside)
+            )
+        return grids
 
-    def as_grid(self) -> Grid:
-        keys = ("type", *FIGURES, *_OF_LEVELS)
-        rows = []
-        for name, column in self.columns.items():
-            levels = [f"{label}: {count}" for label, count in (column.get("levels") or {}).items()]
-            if levels and "levels" in column["withheld"]:
-                levels.append(f"withheld: {column['withheld']['levels']}")
-            rows.append([name, *_cells(column | {"levels": "; ".join(levels) or None}, keys)])
-        return Grid(["column", *keys], rows)
+    def _flat_grid(self) -> Grid:
+        keys = ("type", *DESCRIBED, *_OF_LEVELS[:-1])
+        rows = [
+            [name, *(cell_of(c, key) for key in keys), self._listed(name)] for name, c in self.columns.items()
+        ]
+        return Grid(["column", *keys, "levels"], rows)
+
+    def _listed(self, name: str) -> Cell:
+        column = self.columns[name]
+        if not column.get("levels"):
+            return Withheld(column["withheld"]["levels"]) if "levels" in column["withheld"] else None
+        items = [f"{label}: {'withheld' if n is None else n}" for label, n in column["levels"].items()]
+        if reason := column["withheld"].get("levels"):
+            items.append(f"withheld: {reason}")
+        return Rounded("; ".join(items)) if "levels" in column["rounded"] else "; ".join(items)
+
+    def _level_rows(self, name: str) -> list[list[Cell]]:
+        column = self.columns[name]
+        labels = list(column["levels"] or ())
+        if len(labels) > _MAX_LEVELS_SHOWN:
+            labels.sort(key=lambda label: -(column["levels"][label] or 0))
+            rest = [level_cell(column, label) for label in labels[_MAX_LEVELS_SHOWN - 1 :]]
+            labels[_MAX_LEVELS_SHOWN - 1 :] = [more := f"({len(rest):,} more)"]
+            total = value_of(following(sum(value_of(cell) or 0 for cell in rest), *rest))
+            column = column | {"levels": column["levels"] | {more: total}}
+        cells: list[list[Cell]] = []
+        for label in labels:
+            percent = percent_cell(column, label)
+            short = value_of(percent) and float(number(value_of(percent), 3))
+            cells.append([elided(label, 20), level_cell(column, label), following(short, percent)])
+        if name in self._unlisted:
+            cells.append(["(others)" if cells else "(all)", *[Withheld(column["withheld"]["levels"])] * 2])
+        first, *others = cells or [[None] * 3]
+        lead = [name, *(cell_of(column, key) for key in ("count", "missing", "categories"))]
+        return [[*lead, *first], *([*[""] * len(lead), *row] for row in others)]
 
 
-def _scale_cells(column: dict[str, Any]) -> list[Cell]:
+def _scale_cells(column: Column) -> list[Cell]:
     """With digits enough to show the spread of values that lie far from 0, such as years."""
     size, spread = abs(column["mean"] or 0), column["std"] or math.inf
-    digits = min(math.ceil(math.log10(size / spread)) + 2, 15) if 100 * spread < size < math.inf else 0
-    cells = _cells(column, _IN_TABLE)
-    return [
-        Precise(cell, digits) if digits and isinstance(cell, float) and key != "std" else cell
-        for key, cell in zip(_IN_TABLE, cells, strict=True)
-    ]
+    if 100 * spread < size < math.inf:
+        digits = min(math.ceil(math.log10(size / spread)) + 2, 15)
+        wide = [key for key in _IN_TABLE if isinstance(column[key], float) and key != "std"]
+        column = column | {key: Precise(column[key], digits) for key in wide}
+    return [cell_of(column, key) for key in _IN_TABLE]
 
 
-def _level_rows(name: str, column: dict[str, Any]) -> list[list[Cell]]:
-    levels = list((column["levels"] or {}).items())
-    if len(levels) > _MAX_LEVELS_SHOWN:
-        levels.sort(key=lambda level: -level[1])
-        rest = levels[_MAX_LEVELS_SHOWN - 1 :]
-        levels[_MAX_LEVELS_SHOWN - 1 :] = [(f"({len(rest):,} more)", sum(count for _, count in rest))]
-    cells: list[list[Cell]] = [
-        [elided(label, 20), n, float(number(100 * n / column["count"], 3))] for label, n in levels
-    ]
-    if reason := column["withheld"].get("levels"):
-        cells.append(["(others)" if cells else "(all)", Withheld(reason), Withheld(reason)])
-    first, *rest_of = cells or [[None] * 3]
-    lead = [name, *_cells(column, ("count", "missing", "categories"))]
-    return [[*lead, *first], *([*[""] * len(lead), *row] for row in rest_of)]
+class Describe(Request[Summaries, Description | Groups[Description]]):
+    """Summarise every column. Text is counted by level. JSON and CSV have more figures than the table."""
+
+    kind, reply = "describe", Summaries
+
+    _: KW_ONLY
+    nominal: Nominal = ()
+    columns: Columns = None
+    by: By = None
+
+    @property
+    def in_overview(self) -> bool:
+        return not self.by
+
+    def result(self, answer: Answered[Summaries]) -> Description | Groups[Description]:
+        return by_group(answer, lambda reply, part: Description(reply, part, answer.parties))

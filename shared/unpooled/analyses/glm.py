@@ -1,31 +1,60 @@
-"""What a generalised linear model comes back as."""
+"""Generalised linear models."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from unpooled.analyses.comparisons import special
-from unpooled.protocol.replies import Answered, Fitted
-from unpooled.protocol.requests import Family
-from unpooled.protocol.terms import written
-from unpooled.render.grid import Cell, Grid, Shown, frame, number, p_value
+from unpooled.protocol.figures import Cell, Figures, following, marks_of, value_of
+from unpooled.protocol.replies import Answered, Reply
+from unpooled.protocol.requests import Nominal, OneVariable, Request, Spelling, held_as, terms_of
+from unpooled.protocol.terms import ColumnName, Label, Variables, as_label, written
+from unpooled.render.grid import Grid, p_value, rows_from, text_of
+from unpooled.render.result import Result
 
+Family = Literal["gaussian", "binomial", "poisson"]
+MAX_PARAMETERS = 128
 _RATIOS = {"binomial": "odds_ratio", "poisson": "rate_ratio"}
 
 
-class Regression(Shown):
-    """`fit["age"]["estimate"]` is a figure. Tests and intervals use t if Gaussian, and otherwise z."""
+class Fitted(Reply):
+    outcome: str
+    terms: list[str]
+    reference: dict[str, Label]
+    rows: Figures  # complete, and incomplete
+    coefficients: Figures  # the estimates, and their standard errors
+    fit: Figures  # the deviance, the null deviance and the log-likelihood
+    iterations: int
+
+
+class Regression(Result):
+    """`fit["age"]["estimate"]` is a figure. Tests and intervals use t if Gaussian, and otherwise z.
+
+    `withheld` and `rounded` name terms, whose figures share their mark, and the model's own figures.
+    """
 
     @np.errstate(all="ignore")
     def __init__(self, answer: Answered[Fitted], family: Family, confidence: float) -> None:
-        head, (estimate, error) = answer.replies[0].head, answer.replies[0].values.reshape(2, -1)
-        self.rows, self.incomplete, self.parties = head.rows, head.incomplete, answer.parties
-        self.family, self.outcome, self.reference = family, head.outcome, head.reference
-        self.confidence, self.iterations = confidence, head.iterations
-        self.df_residual = df = head.rows - len(head.terms)
-        self.deviance, self.null_deviance = head.deviance, head.null_deviance
-        self.log_likelihood, self.aic = head.log_likelihood, 2 * len(head.terms) - 2 * head.log_likelihood
+        reply, self.parties, self.family, self.confidence = answer.reply, answer.parties, family, confidence
+        self.outcome, self.reference, self.iterations = reply.outcome, reply.reference, reply.iterations
+        (rows, incomplete), (deviance, null, likelihood) = reply.rows.cells(int), reply.fit.cells()
+        df, aic = reply.rows.values[0] - len(reply.terms), 2 * (len(reply.terms) - reply.fit.values[2])
+        self._own: dict[str, Cell] = {
+            "rows": rows,
+            "incomplete": incomplete,
+            "df_residual": following(value_of(rows) and int(df), rows),
+            "deviance": deviance,
+            "null_deviance": null,
+            "log_likelihood": likelihood,
+            "aic": following(float(aic), likelihood),
+        }
+        self.rows, self.incomplete, self.df_residual, *fit = map(value_of, self._own.values())
+        self.deviance, self.null_deviance, self.log_likelihood, self.aic = fit
 
+        estimate, error = reply.coefficients.values
         statistic, tail = estimate / error, (1 - confidence) / 2
         if family == "gaussian":
             p, reach = special().stdtr(df, -abs(statistic)), -special().stdtrit(df, tail) * error
@@ -37,41 +66,98 @@ class Regression(Shown):
             figures |= {ratio: np.exp(estimate)} | {
                 f"{ratio}_{key}": np.exp(end) for key, end in ends.items()
             }
-        self.coefficients = {
-            term: {key: float(values[at]) for key, values in figures.items()}
-            for at, term in enumerate(head.terms)
+        self._terms = {
+            term: {
+                key: following(float(v[at]), *reply.coefficients[:, at].cells()) for key, v in figures.items()
+            }
+            for at, term in enumerate(reply.terms)
         }
+        self.coefficients = {
+            term: {key: value_of(cell) for key, cell in cells.items()} for term, cells in self._terms.items()
+        }
+        marks = marks_of(
+            [*((term, cells["estimate"]) for term, cells in self._terms.items()), *self._own.items()]
+        )
+        self.withheld, self.rounded, self.provenance = marks["withheld"], marks["rounded"], reply.provenance
 
-    def __getitem__(self, term: str) -> dict[str, float]:
+    def __getitem__(self, term: str) -> dict[str, Any]:
         return self.coefficients[term]
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def _figures(self) -> dict[str, Any]:
+        names = ("parties", "family", "outcome", "reference", "confidence", "iterations", "coefficients")
+        return {name: getattr(self, name) for name in (*self._own, *names, "withheld", "rounded")}
 
-    def to_pandas(self) -> Any:
+    def _flat_grid(self) -> Grid:
         """A row for each term."""
-        return frame(self.as_grid())
+        return Grid(
+            ["term", *self["intercept"]], [[term, *cells.values()] for term, cells in self._terms.items()]
+        )
 
-    def as_grid(self) -> Grid:
-        rows: list[list[Cell]] = [[term, *figures.values()] for term, figures in self.coefficients.items()]
-        return Grid(["term", *self["intercept"]], rows)
-
-    def grids(self) -> list[Grid]:
+    def _grids(self) -> list[Grid]:
         ratio, level = _RATIOS.get(self.family), f"{self.confidence * 100:g}%"
         keys = [ratio, f"{ratio}_ci_low", f"{ratio}_ci_high"] if ratio else ["ci_low", "ci_high"]
-        rows: list[list[Cell]] = [
+        rows = [
             [term, c["estimate"], c["std_error"], *(c[key] for key in keys), p_value(c["p_value"])]
-            for term, c in self.coefficients.items()
+            for term, c in self._terms.items()
         ]
         heads = ["term", "estimate", "std error", *([ratio.replace("_", " ")] if ratio else [])]
+        own = {
+            key: text_of(cell, "," if isinstance(value_of(cell), int) else "")
+            for key, cell in self._own.items()
+        }
         notes = [
-            f"Deviance {number(self.deviance, 6)} on {self.df_residual:,} degrees of freedom "
-            f"(null {number(self.null_deviance, 6)}); AIC {number(self.aic, 6)}."
+            f"Deviance {own['deviance']} on {own['df_residual']} degrees of freedom "
+            f"(null {own['null_deviance']}); AIC {own['aic']}."
         ]
         if self.reference:
             levels = (f"{name}[{written(label)}]" for name, label in self.reference.items())
             notes.append(f"Reference levels: {', '.join(levels)}.")
-        if self.incomplete:
-            notes.append(f"Incomplete rows left out: {self.incomplete:,}.")
-        title = f"{self.family} model of {self.outcome}: {self.rows:,} rows from {', '.join(self.parties)}"
-        return [Grid([*heads, f"{level} low", f"{level} high", "p"], rows, title, notes=notes)]
+        if self.incomplete != 0:
+            notes.append(f"Incomplete rows left out: {own['incomplete']}.")
+        title = f"{self.family} model of {self.outcome}: {rows_from(self._own['rows'], self.parties)}"
+        return [
+            Grid([*heads, f"{level} low", f"{level} high", "p"], rows, title, notes=notes, beside=self._own)
+        ]
+
+
+def _labels(reference: Any) -> Any:
+    return (
+        {k: as_label(v) for k, v in reference.items()} if isinstance(reference, Mapping) else reference or {}
+    )
+
+
+class Glm(Request[Fitted, Regression]):
+    """Fit a linear, logistic or Poisson regression to the rows that have all of its columns."""
+
+    kind, reply = "glm", Fitted
+
+    outcome: Annotated[
+        OneVariable,
+        Field(
+            description="A numeric column or, for the binomial family, an event such as num>0 or died=Yes."
+        ),
+    ]
+    predictors: Annotated[
+        Variables,
+        terms_of(MAX_PARAMETERS - 1),
+        Spelling("variables"),
+        Field(description="Columns, events, bins or @party."),
+    ] = ()
+    _: KW_ONLY
+    family: Annotated[Family, Field(description="gaussian, binomial (logit link) or poisson (log link).")] = (
+        "gaussian"
+    )
+    nominal: Nominal = ()
+    reference: Annotated[
+        Mapping[str, Label] | None,
+        held_as(dict[ColumnName, Label], _labels),
+        Spelling("pairs"),
+        Field(description="COLUMN=LEVEL, to compare its other levels with; the first in order unless set."),
+    ] = None
+    confidence: Annotated[float, Field(gt=0, lt=1, description="The level of the intervals.")] = 0.95
+    max_iterations: Annotated[int, Field(ge=1, le=1000, description="A fit that needs more is an error.")] = (
+        100
+    )
+
+    def result(self, answer: Answered[Fitted]) -> Regression:
+        return Regression(answer, self.family, self.confidence)

@@ -3,35 +3,35 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
-from unpooled.protocol.replies import Answered, Figures, Reply
+from unpooled.analyses.summaries import Summaries
+from unpooled.analyses.values import Scalar
+from unpooled.protocol.figures import Cell, Withheld, marked, marks_of, value_of
+from unpooled.protocol.replies import Answered
 from unpooled.protocol.terms import written
-from unpooled.render.grid import Grid, Shown, pandas
+from unpooled.render.grid import Grid
+from unpooled.render.result import Result, pandas
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Result)
 
 
-class Groups(Shown, Mapping[Any, T]):
-    """Each group's result by its label or, with several columns in `by`, by the tuple of its labels."""
+class Groups(Result, Mapping[Any, T]):
+    """Each group's result by its label or, with several columns in `by`, by the tuple of its labels.
 
-    def __init__(
-        self, answer: Answered[Figures], result: Callable[[Answered[Figures]], T], name: str
-    ) -> None:
-        (reply,) = answer.replies
-        self.by, self._name = reply.head.by, name
-        self._labels = [labels for labels, _ in reply.head.groups]
-        keys = [labels[0] if len(labels) == 1 else labels for labels in self._labels]
-        heads = {key: head for key, (_, head) in zip(keys, reply.head.groups, strict=True)}
-        self.rows = {key: head.rows for key, head in heads.items()}
-        self._results: dict[Any, Any] = {
-            key: result(Answered(answer.parties, [Reply(head, values)]))
-            for (key, head), values in zip(heads.items(), np.split(reply.values, len(keys)), strict=True)
-        }
+    A group whose label is withheld is left out, and `withheld["groups"]` says so.
+    """
+
+    def __init__(self, reply: Summaries, result: Callable[[Summaries, int], T]) -> None:
+        self.by, self.provenance, self._labels = reply.by, reply.provenance, reply.groups
+        keys = [labels[0] if len(labels) == 1 else labels for labels in reply.groups]
+        self._sizes, self._results = reply.rows.cells(int), {k: result(reply, n) for n, k in enumerate(keys)}
+        self.rows = {key: value_of(size) for key, size in zip(keys, self._sizes, strict=True)}
+        self._unlisted = Withheld(reply.unlisted) if reply.unlisted else None
+        marks = marks_of([("groups", self._unlisted), *(("rows", size) for size in self._sizes)])
+        self.withheld: dict[str, str] = marks["withheld"]
+        self.rounded: list[str] = marks["rounded"]
 
     def __getitem__(self, key: Any) -> T:
-        found: T = self._results[key]
-        return found
+        return self._results[key]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._results)
@@ -39,51 +39,49 @@ class Groups(Shown, Mapping[Any, T]):
     def __len__(self) -> int:
         return len(self._results)
 
-    def _each(self) -> Iterator[tuple[tuple[Any, ...], int, Any]]:
-        return zip(self._labels, self.rows.values(), self._results.values(), strict=True)
+    def _figures(self) -> dict[str, Any]:
+        groups = []
+        for labels, size, result in zip(self._labels, self._sizes, self._results.values(), strict=True):
+            own, figures = marked({"rows": size}), result._figures()
+            own["withheld"] |= figures.get("withheld", {})
+            own["rounded"] = [*dict.fromkeys(own["rounded"] + figures.get("rounded", []))]
+            groups.append({"group": [*labels], "rows": None} | figures | own)
+        return {"by": self.by, "groups": groups, "withheld": self.withheld, "rounded": self.rounded}
 
-    @property
-    def _scalar(self) -> bool:
-        return isinstance(next(iter(self._results.values())), int | float)
-
-    def to_dict(self) -> dict[str, Any]:
-        groups = [
-            {"group": [*labels], "rows": rows} | ({self._name: result} if self._scalar else result.to_dict())
-            for labels, rows, result in self._each()
-        ]
-        return {"by": self.by, "groups": groups}
-
-    def to_pandas(self) -> Any:
+    def _frame(self) -> Any:
         """Indexed by group."""
-        if self._scalar:
-            return pandas().Series(self._results, name=self._name).rename_axis(self.by)
-        parts = {key: result.to_pandas() for key, result in self._results.items()}
+        if not self._results:
+            return pandas().DataFrame()
+        if isinstance(first := next(iter(self._results.values())), Scalar):
+            values = {key: result._frame().item() for key, result in self._results.items()}
+            return pandas().Series(values, name=first.statistic).rename_axis(self.by)
+        parts = {key: result._frame() for key, result in self._results.items()}
         whole = pandas().concat(parts, names=self.by)
         if whole.ndim == 2:
             return whole
         return pandas().DataFrame([*parts.values()], index=whole.index.droplevel(-1).unique())
 
-    def grids(self) -> list[Grid]:
-        if self._scalar:
-            return [self.as_grid()]
-        return [
-            self._stacked([*grids])
-            for grids in zip(*(r.grids() for r in self._results.values()), strict=True)
-        ]
+    def _grids(self) -> list[Grid]:
+        alike = zip(*(result._grids() for result in self._results.values()), strict=True)
+        return [self._stacked([*grids]) for grids in alike] or [self._stacked([])]
 
-    def as_grid(self) -> Grid:
-        if self._scalar:
-            return self._stacked(
-                [Grid([self._name], [[value]], digits=15, keys=0) for value in self._results.values()]
-            )
-        return self._stacked([result.as_grid() for result in self._results.values()])
+    def _flat_grid(self) -> Grid:
+        return self._stacked([result._flat_grid() for result in self._results.values()])
 
     def _stacked(self, grids: list[Grid]) -> Grid:
-        rows = [
+        first = grids[0] if grids else Grid(["rows"], [], keys=0)
+        rows: list[list[Cell]] = [
             [*(label if isinstance(label, int) else written(label) for label in labels), *row]
             for labels, grid in zip(self._labels, grids, strict=True)
             for row in grid.rows
         ]
-        return Grid(
-            [*self.by, *grids[0].heads], rows, digits=grids[0].digits, keys=len(self.by) + grids[0].keys
-        )
+        if self._unlisted:
+            blank = [""] * (len(self.by) + first.keys - 1)
+            rows.append(["(others)", *blank, *[self._unlisted] * (len(first.heads) - first.keys)])
+        return Grid([*self.by, *first.heads], rows, digits=first.digits, keys=len(self.by) + first.keys)
+
+
+def by_group(answer: Answered[Summaries], result: Callable[[Summaries, int], T]) -> T | Groups[T]:
+    """`result` makes that of one part."""
+    reply = Summaries.side_by_side(answer.replies)
+    return Groups(reply, result) if reply.by else result(reply, 0)

@@ -1,81 +1,101 @@
-"""What histograms, and covariance and correlation matrices, come back as."""
+"""Counts of each column's values between edges."""
 
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field
 
-from unpooled.protocol.replies import Bars, Binned, Pairs, Reply
-from unpooled.render.grid import Cell, Grid, Shown, Withheld, frame, pandas
+from unpooled.analyses.summaries import BinCounts, Summaries
+from unpooled.protocol.figures import Cell, Withheld, marks_of, value_of
+from unpooled.protocol.replies import Answered
+from unpooled.protocol.requests import Columns, Request, Spelling, as_numbers, held_as
+from unpooled.protocol.terms import MAX_GROUPS
+from unpooled.render.grid import Grid
+from unpooled.render.result import Result
 
 _LONGEST_BAR = 30
 
 
-class Histograms(Shown):
-    """`histograms["age"]` has `edges`, `counts`, and in `withheld` the reason for any count that is None."""
+@dataclass(frozen=True)
+class Bars:
+    """Bin i holds the values from edge i up to edge i + 1. `withheld` says why a count is None, or absent."""
 
-    def __init__(self, head: Binned) -> None:
-        self.columns = head.columns
+    edges: list[float]
+    counts: list[int | None]
+    withheld: str | None
+    rounded: list[str]
+
+
+def _bars(found: BinCounts) -> Bars:
+    marks = marks_of(("counts", cell) for cell in found.counts.cells(int))
+    counts = [*map(value_of, found.counts.cells(int))]
+    return Bars(found.edges, counts, found.unlisted or marks["withheld"].get("counts"), marks["rounded"])
+
+
+class Histograms(Result):
+    """`histograms["age"]` has its `Bars`."""
+
+    def __init__(self, reply: Summaries) -> None:
+        self.provenance, self.bins = reply.provenance, reply.bins
+        self.columns = {name: _bars(found) for name, found in reply.bins.items()}
 
     def __getitem__(self, column: str) -> Bars:
         return self.columns[column]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"columns": {name: bars.model_dump() for name, bars in self.columns.items()}}
-
-    def to_pandas(self) -> Any:
-        """A row for each bin."""
-        return frame(self.as_grid())
+    def _figures(self) -> dict[str, Any]:
+        return {"columns": {name: asdict(bars) for name, bars in self.columns.items()}}
 
     def _rows(self) -> Iterator[tuple[list[Cell], float]]:
-        for name, bars in self.columns.items():
-            withheld = Withheld(bars.withheld) if bars.withheld else None
-            if not bars.counts:
-                yield [name, None, None, withheld], 0
-            most = max(filter(None, bars.counts), default=1)
-            for edges, count in zip(pairwise(bars.edges), bars.counts, strict=True):
-                yield [name, *edges, withheld if count is None else count], (count or 0) / most
+        for name, found in self.bins.items():
+            if not found.edges:
+                yield [name, None, None, Withheld(found.unlisted) if found.unlisted else None], 0
+            most = max(filter(None, self.columns[name].counts), default=1)
+            for edges, count in zip(pairwise(found.edges), found.counts.cells(int), strict=True):
+                yield [name, *edges, count], (value_of(count) or 0) / most
 
-    def as_grid(self) -> Grid:
+    def _flat_grid(self) -> Grid:
+        """A row for each bin."""
         return Grid(["column", "from", "to", "rows"], [row for row, _ in self._rows()])
 
-    def grids(self) -> list[Grid]:
+    def _grids(self) -> list[Grid]:
         rows = [[*row, "#" * round(share * _LONGEST_BAR)] for row, share in self._rows()]
-        return [Grid([*self.as_grid().heads, ""], rows, digits=8)]
+        return [Grid([*self._flat_grid().heads, ""], rows, digits=8)]
 
 
-class Matrix(Shown):
-    """`values` and `rows` are square arrays, NaN where `withheld` has the pair. `matrix["a", "b"]` is one."""
+def _bins(given: Any) -> int | list[float] | None:
+    if given is None:
+        return None
+    numbers = as_numbers(given)
+    if not np.ndim(given) and numbers[0] in range(1, MAX_GROUPS):
+        return int(numbers[0])
+    if 1 < len(numbers) < MAX_GROUPS and np.isfinite(numbers).all() and (np.diff(numbers) > 0).all():
+        return numbers
+    raise ValueError(
+        f"expected their number, or their edges, up to {MAX_GROUPS - 1}; finite edges must ascend"
+    )
 
-    def __init__(self, reply: Reply[Pairs], statistic: str) -> None:
-        self.statistic, self.columns = statistic, reply.head.columns
-        self.values, self.rows, places = reply.values.reshape(3, len(self.columns), len(self.columns))
-        self.withheld: dict[str, dict[str, str]] = {}
-        for one, two in np.argwhere(places).tolist():
-            reason = reply.head.reasons[int(places[one, two])]
-            self.withheld.setdefault(self.columns[one], {})[self.columns[two]] = reason
 
-    def __getitem__(self, pair: tuple[str, str]) -> float:
-        return float(self.values[self.columns.index(pair[0]), self.columns.index(pair[1])])
+class Histogram(Request[Summaries, Histograms]):
+    """Count each numeric column's values in bins."""
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.values, dtype, copy=copy)
+    kind, reply = "histogram", Summaries
 
-    def to_dict(self) -> dict[str, Any]:
-        values = [[None if value != value else value for value in row] for row in self.values.tolist()]
-        rows = [[None if count != count else int(count) for count in row] for row in self.rows.tolist()]
-        return {"columns": self.columns, self.statistic: values, "rows": rows, "withheld": self.withheld}
+    _: KW_ONLY
+    columns: Columns = None
+    bins: Annotated[
+        ArrayLike | None,
+        held_as(int | tuple[float, ...] | None, _bins),
+        Spelling("bins"),
+        Field(description="How many, or their edges; round edges unless set."),
+    ] = None
 
-    def to_pandas(self) -> Any:
-        return pandas().DataFrame(self.values, index=self.columns, columns=self.columns)
+    @property
+    def in_overview(self) -> bool:
+        return self.bins is None
 
-    def grids(self) -> list[Grid]:
-        rows: list[list[Cell]] = []
-        for name, values in zip(self.columns, self.values.tolist(), strict=True):
-            reasons = self.withheld.get(name, {})
-            pairs = zip(self.columns, values, strict=True)
-            rows.append([name, *(Withheld(reasons[other]) if other in reasons else v for other, v in pairs)])
-        return [
-            Grid([self.statistic, *self.columns], rows, digits=3 if self.statistic == "correlation" else 5)
-        ]
+    def result(self, answer: Answered[Summaries]) -> Histograms:
+        return Histograms(answer.reply)

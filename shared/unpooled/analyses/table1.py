@@ -1,220 +1,172 @@
-"""Table 1 and cross tables, put together from descriptions by group."""
+"""A study's baseline table."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from copy import copy
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, asdict
 from typing import Any
 
-import numpy as np
-
-from unpooled.analyses.comparisons import Comparison, expected_counts
-from unpooled.analyses.describe import Description
-from unpooled.analyses.groups import Groups
-from unpooled.protocol.errors import LimitError, PolicyError
-from unpooled.protocol.terms import MAX_GROUPS, written
-from unpooled.render.grid import Cell, Grid, Shown, Withheld, frame, number, p_value, pandas
+from unpooled.analyses.comparisons import Comparison
+from unpooled.analyses.describe import Column, described, level_cell, percent_cell
+from unpooled.analyses.summaries import Summaries
+from unpooled.protocol.errors import LimitError
+from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, marks_of, value_of
+from unpooled.protocol.replies import Answered
+from unpooled.protocol.requests import By, Columns, Nominal, Request
+from unpooled.render.grid import Grid, number, p_value, rows_from
+from unpooled.render.result import Result
 
 MAX_ARMS = 50
 _MAX_LEVELS = 100
 _OF_SCALE = ("count", "missing", "mean", "std", "median", "q1", "q3")
-Column = dict[str, Any]
 
 
-def _names(groups: Groups[Description]) -> list[str]:
-    return [", ".join(map(written, key if isinstance(key, tuple) else [key])) for key in groups]
+def _compared(groups: Sequence[Column], levels: list[str] | None, unlisted: list[Withheld]) -> Column:
+    cells: list[list[Cell]]
+    if levels is None:
+        cells = [[cell_of(group, key) for group in groups] for key in ("count", "mean", "variance")]
+    else:
+        cells = [[level_cell(group, level) for level in levels] for group in groups]
+    inputs, found = [*unlisted, *(cell for row in cells for cell in row)], Comparison()
+    if not isinstance(following(0, *inputs), Withheld) and len(levels or ()) <= _MAX_LEVELS:
+        values = [[*map(value_of, row)] for row in cells]
+        found = Comparison.of_means(*values) if levels is None else Comparison.of_counts(values)
+    figures = {key: following(value, *inputs) for key, value in asdict(found).items() if key != "test"}
+    return {"test": found.test} | marked(figures)
 
 
-def _levels(columns: Iterable[Column]) -> list[str]:
-    labels = {label for column in columns for label in column["levels"] or ()}
-    with suppress(ValueError):
-        return sorted(labels, key=lambda label: (float(label), label))
-    return sorted(labels)
+def _text(cell: Cell, form: str = "") -> str:
+    value = value_of(cell)
+    if value is None:
+        return "withheld" if isinstance(cell, Withheld) else "-"
+    return format(value, form) if form else number(value, 4)
 
 
-def _count(column: Column, level: str) -> int | None:
-    """A level that is listed for some group is listed for every group that has it."""
-    return None if column["levels"] is None else column["levels"].get(level, 0)
+def _filled(form: str, first: Cell, *others: Cell, digits: str = "") -> Cell:
+    """Several figures in one cell, which is marked as rounded if any of them is."""
+    if value_of(first) is None:
+        return first
+    text = form.format(_text(first), *(_text(cell, digits) for cell in others))
+    return Rounded(text) if any(isinstance(cell, Rounded) for cell in (first, *others)) else text
 
 
-def _lacking(columns: Iterable[Column], *keys: str) -> str | None:
-    return next((c["withheld"][key] for c in columns for key in keys if key in c["withheld"]), None)
+def _with_percent(column: Column, level: str) -> Cell:
+    count, percent = level_cell(column, level), percent_cell(column, level)
+    return count if value_of(percent) is None else _filled("{} ({}%)", count, percent, digits=".1f")
 
 
-def _compared(groups: Sequence[Column]) -> Column:
-    scale = groups[0]["type"] == "scale"
-    reason = _lacking(groups, *(("mean", "variance") if scale else ("levels",)))
-    found = Comparison()
-    if scale and not reason:
-        found = Comparison.of_means(*([g[key] for g in groups] for key in ("count", "mean", "variance")))
-    elif not reason and len(levels := _levels(groups)) <= _MAX_LEVELS:
-        found = Comparison.of_counts([[_count(group, level) or 0 for level in levels] for group in groups])
-    figures = {key: None if value != value else value for key, value in asdict(found).items()}
-    return figures | {"withheld": dict.fromkeys(("statistic", "p_value", "smd"), reason) if reason else {}}
-
-
-def _figure(column: Column, key: str) -> Cell:
-    return Withheld(column["withheld"][key]) if key in column["withheld"] else column[key]
-
-
-def _filled(column: Column, form: str, *keys: str) -> Cell:
-    if reason := _lacking([column], keys[0]):
-        return Withheld(reason)
-    if column[keys[0]] is None:
-        return None
-    absent = {key: "withheld" if key in column["withheld"] else "-" for key in keys}
-    return form.format(*(absent[key] if column[key] is None else number(column[key], 4) for key in keys))
-
-
-def _share(column: Column, level: str) -> tuple[Cell, Cell]:
-    if (count := _count(column, level)) is None:
-        return (_figure(column, "levels"),) * 2
-    return count, 100 * count / column["count"] if column["count"] else None
-
-
-def _with_percent(count: Cell, percent: Cell) -> Cell:
-    return f"{count} ({percent:.1f}%)" if isinstance(percent, float) else count
-
-
-class Table1(Shown):
+class Table1(Result):
     """`table["age"]` has the column's figures `overall` and in `groups`, with `smd` and `p_value`."""
 
-    def __init__(self, overall: Description, groups: Groups[Description] | None) -> None:
-        if groups and len(groups) > MAX_ARMS:
-            raise LimitError(f"{len(groups):,} groups are past the limit of {MAX_ARMS} for a Table 1")
-        self.rows, self.parties, self.by = overall.rows, overall.parties, groups.by if groups else []
-        arms = dict(zip(_names(groups), groups.values(), strict=True)) if groups else {}
-        self.groups = {name: arm.rows for name, arm in arms.items()}
+    def __init__(self, answer: Answered[Summaries]) -> None:
+        reply = Summaries.side_by_side(answer.replies)
+        if len(names := reply.group_names) > MAX_ARMS:
+            raise LimitError(f"{len(names):,} groups are past the limit of {MAX_ARMS} for a Table 1")
+        *self._sizes, self._rows = reply.rows.cells(int)
+        *arms, overall = (described(reply, part) for part in range(len(names) + 1))
+        self.rows, self.parties, self.by = value_of(self._rows), answer.parties, reply.by
+        self.groups = {name: value_of(size) for name, size in zip(names, self._sizes, strict=True)}
+        self.provenance, self._counts = reply.provenance, reply.levels
+        self._others = [Withheld(reply.unlisted)] if reply.unlisted else []
+        marks = marks_of([("rows", self._rows), *(("groups", n) for n in [*self._others, *self._sizes])])
+        self.withheld, self.rounded = marks["withheld"], marks["rounded"]
         self.variables: dict[str, Column] = {}
-        for name, column in overall.columns.items():
-            parts = {label: arm[name] for label, arm in arms.items()}
-            compared = _compared([*parts.values()]) if parts else {}
+        for name, column in overall.items():
+            parts = {label: arm[name] for label, arm in zip(names, arms, strict=True)}
+            unlisted = self._others + self._unlisted(name)
+            compared = _compared([*parts.values()], self._levels(name), unlisted) if self.by else {}
             self.variables[name] = {"type": column["type"], "overall": column, "groups": parts, **compared}
 
     def __getitem__(self, column: str) -> Column:
         return self.variables[column]
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def _levels(self, name: str) -> list[str] | None:
+        return [*map(str, self._counts[name].labels)] if name in self._counts else None
 
-    def to_pandas(self) -> Any:
-        """A row for each figure. A withheld one is NaN."""
-        return frame(self.as_grid())
+    def _unlisted(self, name: str) -> list[Withheld]:
+        return [Withheld(why)] if name in self._counts and (why := self._counts[name].unlisted) else []
 
-    def _tests(self, variable: Column) -> list[Cell]:
-        return [_figure(variable, key) for key in ("smd", "p_value")] if self.by else []
+    def _figures(self) -> dict[str, Any]:
+        names = ("rows", "parties", "by", "groups", "variables", "withheld", "rounded")
+        return {name: getattr(self, name) for name in names}
 
     def _parts(self) -> Iterator[tuple[str, list[Column], list[str] | None, list[Cell]]]:
         for name, variable in self.variables.items():
-            columns = [variable["overall"], *variable["groups"].values()]
-            yield (
-                name,
-                columns,
-                None if variable["type"] == "scale" else _levels(columns),
-                self._tests(variable),
-            )
+            tests = [cell_of(variable, key) for key in ("smd", "p_value")] if self.by else []
+            yield name, [variable["overall"], *variable["groups"].values()], self._levels(name), tests
 
-    def grids(self) -> list[Grid]:
-        rows: list[list[Cell]] = [["n", "", self.rows, *self.groups.values()]]
+    @property
+    def _heads(self) -> list[str]:
+        return ["overall", *self.groups, *["(others)"] * len(self._others)]
+
+    def _grids(self) -> list[Grid]:
+        rows: list[list[Cell]] = [["n", "", self._rows, *self._sizes, *self._others]]
         for name, columns, levels, tests in self._parts():
             lines: list[list[Cell]] = []
             if levels is None:
-                lines.append(["mean (SD)", *(_filled(c, "{} ({})", "mean", "std") for c in columns)])
-                lines.append(["median [IQR]", *(_filled(c, "{} [{}, {}]", *_OF_SCALE[4:]) for c in columns)])
+                for title, form, keys in (
+                    ("mean (SD)", "{} ({})", _OF_SCALE[2:4]),
+                    ("median [IQR]", "{} [{}, {}]", _OF_SCALE[4:]),
+                ):
+                    lines.append(
+                        [title, *(_filled(form, *(cell_of(c, key) for key in keys)) for c in columns)]
+                    )
             elif len(levels) > _MAX_LEVELS:
-                lines.append(["(levels)", *(_figure(c, "categories") for c in columns)])
+                lines.append(["(levels)", *(cell_of(c, "categories") for c in columns)])
             else:
-                lines += [[level, *(_with_percent(*_share(c, level)) for c in columns)] for level in levels]
-                if _lacking([c for c in columns if c["levels"] is not None or not levels], "levels"):
-                    others = [Withheld(why) if (why := _lacking([c], "levels")) else 0 for c in columns]
-                    lines.append(["(others)" if levels else "(all)", *others])
-            if columns[0]["missing"]:
-                lines.append(["(missing)", *(_figure(c, "missing") for c in columns)])
+                lines += [[level, *(_with_percent(c, level) for c in columns)] for level in levels]
+                lines += [
+                    ["(others)" if levels else "(all)", *[why] * len(columns)] for why in self._unlisted(name)
+                ]
+            if columns[0]["missing"] != 0:
+                lines.append(["(missing)", *(cell_of(c, "missing") for c in columns)])
             if tests:
-                tests = [f"{tests[0]:.3f}" if isinstance(tests[0], float) else tests[0], p_value(tests[1])]
-            rows += [["", *line] if at else [name, *line, *tests] for at, line in enumerate(lines)]
-        heads = ["", "", "overall", *self.groups, *(["SMD", "p"] if self.by else [])]
-        title = f"{self.rows:,} rows from {', '.join(self.parties)}"
-        notes = []
+                tests = [following(_text(tests[0], ".3f"), tests[0]), p_value(tests[1])]
+            for at, line in enumerate(lines):
+                rows.append(["", *line, *self._others] if at else [name, *line, *self._others, *tests])
+        heads = ["", "", *self._heads, *(["SMD", "p"] if self.by else [])]
+        title, notes = rows_from(self._rows, self.parties), []
         if self.by:
             title += f", by {', '.join(self.by)}"
             means = "Welch's t-test" if len(self.groups) == 2 else "one-way ANOVA"
             notes.append(f"p: {means} for means, chi-square for counts. SMD: standardised mean difference.")
-            if left := self.rows - sum(self.groups.values()):
+            if not self.withheld and not self.rounded and (left := self.rows - sum(self.groups.values())):
                 notes.append(f"Rows that count overall but are in no group: {left:,}.")
         return [
             Grid(heads, [[*row, *[""] * (len(heads) - len(row))] for row in rows], title, keys=2, notes=notes)
         ]
 
-    def as_grid(self) -> Grid:
-        rows: list[list[Cell]] = [
-            ["", "rows", "", self.rows, *self.groups.values(), *[None] * 2 * bool(self.by)]
-        ]
+    def _flat_grid(self) -> Grid:
+        """A row for each figure."""
+        blank = [None] * 2 * bool(self.by)
+        rows: list[list[Cell]] = [["", "rows", "", self._rows, *self._sizes, *self._others, *blank]]
         for name, columns, levels, tests in self._parts():
+            last = [*self._others, *tests]
             for key in _OF_SCALE if levels is None else _OF_SCALE[:2]:
-                rows.append([name, key, "", *(_figure(c, key) for c in columns), *tests])
+                rows.append([name, key, "", *(cell_of(c, key) for c in columns), *last])
             for level in levels or ():
-                counts, percents = zip(*(_share(c, level) for c in columns), strict=True)
-                rows += [[name, "n", level, *counts, *tests], [name, "percent", level, *percents, *tests]]
-            if _lacking(columns, "levels"):
-                reasons = [Withheld(why) if (why := _lacking([c], "levels")) else None for c in columns]
-                rows.append([name, "other levels", "", *reasons, *tests])
+                rows.append([name, "n", level, *(level_cell(c, level) for c in columns), *last])
+                rows.append([name, "percent", level, *(percent_cell(c, level) for c in columns), *last])
+            rows += [[name, "other levels", "", *[why] * len(columns), *last] for why in self._unlisted(name)]
         tested = ["smd", "p_value"] if self.by else []
-        return Grid(["variable", "statistic", "level", "overall", *self.groups, *tested], rows, keys=3)
+        return Grid(["variable", "statistic", "level", *self._heads, *tested], rows, keys=3)
 
 
-class CrossTable(Shown):
-    """`counts[row][column]` is None where withheld, and so is the test if any count is."""
+class Baseline(Request[Summaries, Table1]):
+    """Make a baseline table: means, medians and counts by group, with standardised differences and tests."""
 
-    def __init__(self, groups: Groups[Description]) -> None:
-        (column,) = next(iter(groups.values())).columns
-        parts = [group[column] for group in groups.values()]
-        self.row, self.column, self.levels = ", ".join(groups.by), column, _levels(parts)
-        reason = _lacking(parts, "levels")
-        if reason and not self.levels:
-            raise PolicyError(f"the table of {self.row!r} by {column!r} is withheld: {reason}")
-        if len(self.levels) > MAX_GROUPS:
-            raise LimitError(f"the column {column!r} has more levels than the limit of {MAX_GROUPS:,}")
-        named = dict(zip(_names(groups), parts, strict=True))
-        self.counts = {name: {level: _count(c, level) for level in self.levels} for name, c in named.items()}
-        self.withheld = {name: why for name, c in named.items() if (why := _lacking([c], "levels"))}
-        self._totals, self._reason = [part["count"] for part in parts], reason
-        table = np.array([[*row.values()] for row in self.counts.values()], float)
-        test = Comparison() if reason else Comparison.of_counts(table, with_smd=False)
-        self.chi_square, self.df, self.p_value = (
-            None if math.isnan(value) else value for value in (test.statistic, test.df, test.p_value)
-        )
-        self._sparse = test.test and bool((expected_counts(table)[table.any(axis=1)] < 5).any())
+    kind, reply = "table1", Summaries
 
-    def transposed(self) -> "CrossTable":
-        """Of a table that is whole, since counts are withheld row by row."""
-        if self._reason:
-            raise PolicyError(f"the table of {self.column!r} by {self.row!r} is withheld: {self._reason}")
-        turned = copy(self)
-        turned.row, turned.column, turned.levels = self.column, self.row, list(self.counts)
-        turned.counts = {
-            level: {name: row[level] for name, row in self.counts.items()} for level in self.levels
-        }
-        turned._totals = [sum(filter(None, row.values())) for row in turned.counts.values()]
-        return turned
+    by: By = None
+    _: KW_ONLY
+    columns: Columns = None
+    nominal: Nominal = ()
 
-    def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    @property
+    def permission(self) -> str:
+        return "describe"
 
-    def to_pandas(self) -> Any:
-        """A withheld count is NaN."""
-        table = pandas().DataFrame.from_dict(self.counts, orient="index").apply(pandas().to_numeric)
-        return table.rename_axis(index=self.row, columns=self.column)
+    @property
+    def in_overview(self) -> bool:
+        return not self.by
 
-    def grids(self) -> list[Grid]:
-        rows: list[list[Cell]] = [
-            [name, *(Withheld(self.withheld[name]) if n is None else n for n in counts.values()), total]
-            for (name, counts), total in zip(self.counts.items(), self._totals, strict=True)
-        ]
-        notes = [f"The chi-square test is withheld: {self._reason}"] if self._reason else []
-        if self.chi_square is not None:
-            notes.append(f"chi-square {self.chi_square:.4g}, df {self.df}, p {p_value(self.p_value)}")
-        if self._sparse:
-            notes.append("Some expected counts are below 5, so p is only a rough guide.")
-        return [Grid([self.row, *self.levels, "total"], rows, f"{self.row} by {self.column}", notes=notes)]
+    def result(self, answer: Answered[Summaries]) -> Table1:
+        return Table1(answer)

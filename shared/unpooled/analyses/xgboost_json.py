@@ -1,4 +1,4 @@
-"""An ensemble in XGBoost's JSON model format."""
+"""An ensemble as the parties send it, and in XGBoost's JSON model format."""
 
 import json
 import re
@@ -9,13 +9,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.analyses.boost_reply import Ensemble
-from unpooled.protocol.replies import Label
-from unpooled.protocol.requests import Boost
+from unpooled.protocol.figures import Figures
+from unpooled.protocol.replies import Reply
+from unpooled.protocol.terms import Label
 
+NODE_FIELDS = ("feature", "condition", "default_left", "weight", "gain", "cover")
 _NO_PARENT = 2**31 - 1
 _INT64 = 15  # XGBoost's code for the type
 _UNFIT_NAME = re.compile(r"[\[\]<\x00-\x08\x0b\x0c\x0e-\x1f]")  # XGBoost refuses or misreads these
+
+
+class Ensemble(Reply):
+    """Trained trees. A leaf has the feature -1, and its value as its condition."""
+
+    rows: Figures
+    features: list[str]
+    numbers: list[int] | None  # the features' numbers in the model, where the columns have no names
+    width: int  # of the matrix that the model reads
+    categories: dict[str, list[Label]]
+    withheld: dict[str, str]  # why a feature lacks some or all of its categories
+    classes: list[Label]
+    base_score: Figures
+    nodes: Figures  # a row of NODE_FIELDS each: round by round, class by class, and breadth first
+    sets: list[list[int]]  # for each categorical split, the categories that go right
+    history: Figures  # by round and metric
+    resumed: int  # rounds that came from a checkpoint
 
 
 def _floats(values: Any) -> list[float]:
@@ -90,24 +108,16 @@ def _encoder(columns: list[list[Label] | None]) -> dict[str, Any]:
     return {"enc": encodings, "feature_segments": [0, *accumulate(sizes)], "sorted_idx": order}
 
 
-def _objective(request: Boost, classes: int) -> dict[str, Any]:
-    if classes:
-        return {"softmax_multiclass_param": {"num_class": str(classes)}}
-    if request.objective == "count:poisson":
-        return {"poisson_regression_param": {"max_delta_step": str(request.delta_step)}}
-    return {"reg_loss_param": {"scale_pos_weight": str(request.scale_pos_weight)}}
-
-
-def xgboost_model(request: Boost, head: Ensemble, nodes: NDArray[np.float64]) -> dict[str, Any]:
+def xgboost_model(head: Ensemble, objective: str, parameters: dict[str, Any]) -> dict[str, Any]:
     numbers = head.numbers or list(range(len(head.features)))
     categorical = {place for place, name in enumerate(head.features) if name in head.categories}
     columns: list[list[Label] | None] = [None] * head.width
     for place in categorical:
         columns[numbers[place]] = head.categories[head.features[place]]
-    sets, groups = iter(head.sets), len(head.base_score)
+    sets, groups = iter(head.sets), len(head.base_score.values)
     trees = [
         _tree(own, numbers, head.width, categorical, sets) | {"id": at}
-        for at, own in enumerate(_trees(nodes))
+        for at, own in enumerate(_trees(head.nodes.values))
     ]
     classes = groups if groups > 1 else 0
     notes = {
@@ -132,12 +142,13 @@ def xgboost_model(request: Boost, head: Ensemble, nodes: NDArray[np.float64]) ->
             "name": "gbtree",
         },
         "learner_model_param": {
-            "base_score": json.dumps(_floats(head.base_score), separators=(",", ":")),
+            "base_score": json.dumps(_floats(head.base_score.values), separators=(",", ":")),
             "boost_from_average": "1",
             "num_class": str(classes),
             "num_feature": str(len(columns)),
             "num_target": "1",
         },
-        "objective": {"name": request.objective} | _objective(request, classes),
+        "objective": {"name": objective}
+        | ({"softmax_multiclass_param": {"num_class": str(classes)}} if classes else parameters),
     }
     return {"learner": learner, "version": [3, 2, 0]}

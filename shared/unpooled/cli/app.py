@@ -7,18 +7,6 @@ import sys
 
 _OWN_COMMANDS = {
     "demo": "unpooled.cli.demo:demo",
-    "describe": "unpooled.cli.statistics:describe",
-    "aggregate": "unpooled.cli.statistics:aggregate",
-    "quantile": "unpooled.cli.statistics:quantile",
-    "univar": "unpooled.cli.statistics:univar",
-    "table1": "unpooled.cli.study:table1",
-    "crosstab": "unpooled.cli.study:crosstab",
-    "histogram": "unpooled.cli.study:histogram",
-    "cov": "unpooled.cli.study:cov",
-    "corr": "unpooled.cli.study:corr",
-    "glm": "unpooled.cli.study:glm",
-    "report": "unpooled.cli.study:report",
-    "boost": "unpooled.cli.boost:boost",
     "status": "unpooled.cli.status:status",
     "doctor": "unpooled.cli.doctor:doctor",
     "certs": "unpooled.cli.certs:certs",
@@ -45,6 +33,11 @@ def _run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
+    if commands.keys().isdisjoint(sys.argv[1:2]):
+        from unpooled.cli.analyses import METHODS
+
+        analyses = (*METHODS, "aggregate", "boost", "report")
+        commands = {name: f"unpooled.cli.analyses:{name}" for name in analyses} | commands
     listing = commands.keys().isdisjoint(sys.argv[1:2])  # only the list of commands needs them all
     for name, target in commands.items():
         app.command(pkgutil.resolve_name(target) if listing else target, name=name)

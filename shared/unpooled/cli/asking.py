@@ -1,25 +1,28 @@
 """What every analysis command shares: whom it asks, how it shows progress, and how it prints."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from unpooled.cli.flags import flag, settings_flags, with_flags
 from unpooled.client.local import LOCAL_SETTINGS, local
 from unpooled.protocol.errors import UsageError
 from unpooled.render.grid import Grid, plain
+from unpooled.render.result import Result
 from unpooled.render.terminal import printable
 from unpooled.runtime import run
 from unpooled.settings import ClientSettings
 
 if TYPE_CHECKING:
     from unpooled.client.dataset import Dataset
-    from unpooled.client.federation import Cost, OnProgress
+    from unpooled.client.federation import Cost
     from unpooled.protocol.messages import Progress
+    from unpooled.protocol.requests import OnProgress
 
 T = TypeVar("T")
 Format = Literal["table", "json", "csv", "markdown"]
@@ -52,19 +55,11 @@ analysis_flags = with_flags(
 )
 
 
-class Result(Protocol):
-    def grids(self) -> list[Grid]: ...
-    def as_grid(self) -> Grid: ...
-    def to_dict(self) -> dict[str, Any]: ...
-
-
-def names(text: str | None) -> list[str] | None:
-    """Names between commas. One that holds a comma is in double quotes, as in CSV."""
-    import csv
-
-    return (
-        None if text is None else [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
-    )
+def writable(out: Path, files: Sequence[Path]) -> None:
+    if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise UsageError(f"--out: cannot write {out}")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in files):
+        raise UsageError(f"--out: {out} is one of the data files")
 
 
 def ask(

@@ -45,7 +45,8 @@ def demo(*, format: Format = "table", stats: bool = False) -> None:
     print(
         "The data is synthetic: four made-up hospitals, each with a file and a worker.",
         "They meet at a tracker over mutual TLS, and send it only masked sums.",
-        "Their policy is strict, so figures that could single out a patient are withheld.\n",
+        "Their policy is strict, so an analyst gets an overview: its figures are rounded,",
+        "and those that could single out a patient are withheld.\n",
         sep="\n",
         file=sys.stdout if format == "table" else sys.stderr,
         flush=True,

@@ -24,10 +24,14 @@ def with_flags(*flags: inspect.Parameter) -> Callable[[Command], Command]:
     return decorate
 
 
-def flag(name: str, kind: Any, help: str | None, group: str) -> inspect.Parameter:
-    options = Parameter(help=help, group=group, negative=(), show_default=False)
+def flag(name: str, kind: Any, help: str | None, group: str, required: bool = False) -> inspect.Parameter:
+    short = f"-{name}" if len(name) == 1 else None
+    options = Parameter(help=help, group=group, negative=(), show_default=False, alias=short)
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, options]
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if required else None,
+        annotation=Annotated[kind if required else kind | None, options],
     )
 
 

@@ -199,8 +199,7 @@ class Communicator:
         await asyncio.gather(*others, return_exceptions=True)
 
     def _stop(self, idle: bool) -> None:
-        self._bridge.wait(self._leave(idle))
-        self._bridge.close()
+        self._bridge.close(after=self._leave(idle))
 
 
 @asynccontextmanager

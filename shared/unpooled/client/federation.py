@@ -5,28 +5,31 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from unpooled.client.dataset import Dataset
-from unpooled.protocol.errors import DataError, LimitError, LinkError, UsageError
+from unpooled.protocol.errors import DataError, LimitError, LinkError, PeerError, UsageError
 from unpooled.protocol.messages import Answer, Ask, Progress, Signed, Status
-from unpooled.protocol.replies import Answered, Head, unpack
-from unpooled.protocol.requests import Question, Request
+from unpooled.protocol.replies import Answered, Reply
+from unpooled.protocol.requests import OnProgress, Question, Request
+from unpooled.security.envelopes import open_answer
+from unpooled.security.identity import Credentials
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS, ClientSettings
 from unpooled.transport.dial import Line, dial
 from unpooled.transport.link import FRAME_LIMIT, Link, checked
 from unpooled.transport.status import ask_status
 
-if TYPE_CHECKING:
-    from unpooled.security.identity import Credentials
-
+R = TypeVar("R", bound=Reply)
 T = TypeVar("T")
-OnProgress = Callable[[Progress], object]
+WhyLost = Callable[[], Awaitable[PeerError]] | None  # for one who knows more than that the link broke
+
+_MAX_BYTES_ON_LOOP = 1 << 18
 _ATTEMPTS = 3
 _MAX_AT_ONCE = 64  # more wait here, in turn, instead of being refused by the tracker
 
@@ -48,7 +51,10 @@ class Cost:
 class Federation:
     """Safe to use from several tasks at once. It dials again if the tracker restarts."""
 
-    def __init__(self, settings: ClientSettings, progress: OnProgress | None) -> None:
+    def __init__(
+        self, settings: ClientSettings, progress: OnProgress | None, why_lost: WhyLost = None
+    ) -> None:
+        self._why_lost = why_lost
         self.stats: dict[str, Cost] = {}
         self._settings, self._progress = settings, progress or (lambda _: None)
         self._credentials: Credentials | None = None
@@ -57,6 +63,7 @@ class Federation:
         self._turns = asyncio.Semaphore(_MAX_AT_ONCE)
         self._spare: tuple[Link, float] | None = None
         self._closed = False
+        self._key = X25519PrivateKey.generate()  # answers are sealed to it
 
     async def status(self, wait: bool = False) -> Status:
         """The parties as they are or, with `wait`, once all are connected."""
@@ -76,21 +83,41 @@ class Federation:
             )
         return Dataset(self, name)
 
-    async def ask(
-        self, request: Request, head: type[Head], progress: OnProgress | None = None
-    ) -> Answered[Head]:
-        start = time.perf_counter()
-        answer, whole = await self._persist(lambda line: self._ask(line, request, progress or self._progress))
-        cost = self.stats.setdefault(request.title, Cost())
-        cost.count += 1
-        cost.seconds += time.perf_counter() - start
-        cost.rounds += answer.rounds
-        cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
-        parts = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
-        return Answered(answer.parties, [unpack(part, head) for part in parts if part], whole)
+    async def ask(self, dataset: str, request: Request[R, T]) -> T:
+        for _ in range(request.attempts - 1):
+            with suppress(PeerError):
+                return await self._ask_once(dataset, request)
+        return await self._ask_once(dataset, request)
 
-    async def _ask(self, line: Line, request: Request, progress: OnProgress) -> tuple[Answer, memoryview]:
-        text = Question(request=request, nonce=secrets.token_hex(16), time=time.time()).model_dump_json()
+    async def _ask_once(self, dataset: str, request: Request[R, T]) -> T:
+        start, progress = time.perf_counter(), request.progress or self._progress
+        text, answer, whole = await self._persist(lambda line: self._send(line, dataset, request, progress))
+
+        def result() -> T:
+            envelopes = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
+            parties, parts = open_answer(envelopes, self._key, text, self._credentials)
+            return request.result(Answered(parties, [cast(R, request.reply.unpack(part)) for part in parts]))
+
+        try:
+            return result() if len(whole) < _MAX_BYTES_ON_LOOP else await asyncio.to_thread(result)
+        finally:
+            cost = self.stats.setdefault(request.title, Cost())
+            cost.count += 1
+            cost.seconds += time.perf_counter() - start
+            cost.rounds += answer.rounds
+            cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
+
+    async def _send(
+        self, line: Line, dataset: str, request: Request[Any, Any], progress: OnProgress
+    ) -> tuple[str, Answer, memoryview]:
+        text = Question(
+            kind=request.kind,
+            dataset=dataset,
+            parameters=request.parameters(),
+            reply_key=self._key.public_key().public_bytes_raw(),
+            nonce=secrets.token_hex(16),
+            time=time.time(),
+        ).model_dump_json()
         if len(text) > FRAME_LIMIT // 2:
             raise LimitError(
                 f"a request of {len(text):,} characters is past the limit of {FRAME_LIMIT // 2:,}"
@@ -111,7 +138,7 @@ class Federation:
         if self._spare:
             self._spare[0].pipe.close()
         self._spare = link, time.monotonic()
-        return answer, parts
+        return text, answer, parts
 
     def _take_spare(self, line: Line) -> Link | None:
         """The last request's call, unless the tracker may be about to end it."""
@@ -125,6 +152,14 @@ class Federation:
         return None
 
     async def _persist(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
+        try:
+            return await self._repeat(attempt)
+        except LinkError:
+            if self._why_lost is None:
+                raise
+            raise await self._why_lost() from None
+
+    async def _repeat(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
         """A request changes nothing, so one whose link broke can be asked again."""
         async with self._turns:
             for _ in range(_ATTEMPTS - 1):
@@ -146,12 +181,10 @@ class Federation:
             await asyncio.wait([dialling := self._dialling])
             if not self._closed:
                 return dialling.result()
-        raise UsageError("this federation is closed: use it inside its `async with` block")
+        raise UsageError("this federation is closed: use it inside its `with` block, and before `close()`")
 
     async def _dial(self) -> Line:
         if self._settings.uses_tls:
-            from unpooled.security.identity import Credentials  # cryptography is slow to import
-
             self._credentials = Credentials.of(self._settings)
         self._line = await dial(self._settings, again=self._line is not None)
         return self._line
@@ -175,8 +208,10 @@ async def _receive_parts(link: Link, size: int, chunk: memoryview, patience: flo
 
 
 @asynccontextmanager
-async def connected(settings: ClientSettings, progress: OnProgress | None) -> AsyncIterator[Federation]:
-    federation = Federation(settings, progress)
+async def connected(
+    settings: ClientSettings, progress: OnProgress | None, why_lost: WhyLost = None
+) -> AsyncIterator[Federation]:
+    federation = Federation(settings, progress, why_lost)
     try:
         await federation._connected()
         yield federation

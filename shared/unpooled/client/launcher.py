@@ -8,9 +8,9 @@ import json
 import multiprocessing
 import os
 import secrets
+import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -102,25 +102,25 @@ def main() -> None:
     gc.disable()  # imports leave no garbage
     plan, children = json.loads(sys.stdin.readline()), list[BaseProcess]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="unpooled-") as folder:
+    try:
         try:
-            try:
-                started = _launch(plan, Path(folder), children)
-            except UnpooledError as error:
-                started = _failure(error)
-            print(json.dumps(started), flush=True)
-            if "server_address" in started:
-                threading.Thread(target=_end_with_first, args=[children], daemon=True).start()
-            sys.stdin.read()
-        except (KeyboardInterrupt, BrokenPipeError):
-            pass
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            # Nothing needs a drain: the only analyst is gone, and a page is written whole or not at all.
-            for child in children:
-                child.kill()
-            for child in children:
-                child.join()
+            started = _launch(plan, Path(plan["folder"]), children)
+        except UnpooledError as error:
+            started = _failure(error)
+        print(json.dumps(started), flush=True)
+        if "server_address" in started:
+            threading.Thread(target=_end_with_first, args=[children], daemon=True).start()
+        sys.stdin.read()
+    except (KeyboardInterrupt, BrokenPipeError):
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # Nothing needs a drain: the only analyst is gone, and a page is written whole or not at all.
+        for child in children:
+            child.kill()
+        for child in children:
+            child.join()
+        shutil.rmtree(plan["folder"], ignore_errors=True)  # a caller that was killed cannot
     os._exit(0)  # tearing down numba's modules would keep the caller waiting
 
 

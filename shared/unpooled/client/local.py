@@ -6,16 +6,19 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from unpooled.protocol.errors import DeadlineError, LinkError, PeerError, SettingsError, UsageError, by_name
+from unpooled.protocol.errors import DeadlineError, PeerError, SettingsError, UsageError, by_name
 
 if TYPE_CHECKING:
-    from unpooled.client.federation import Federation, OnProgress
+    from unpooled.client.federation import Federation
+    from unpooled.protocol.requests import OnProgress
 
-PathLike = str | os.PathLike[str]
+Datasets = Mapping[str, Any]  # for each name, a path or a data frame per party
 # The other FEDERATED_* variables are about some other federation.
 LOCAL_SETTINGS = ("policy", "timeout", "cache_dir", "memory_limit", "threads", "dask_scheduler")
 _MAX_PARTIES = 256
@@ -37,19 +40,41 @@ def party_names(paths: Sequence[str]) -> list[str]:
     return names if usable else [f"party{rank}" for rank in range(len(paths))]
 
 
-def _plan(datasets: Mapping[str, Sequence[PathLike]], parties: Sequence[str] | None) -> list[dict[str, Any]]:
+def _saved(shard: Any, path: Path) -> str:
+    """A path as it is, and a data frame as an Arrow file at `path`."""
+    if isinstance(shard, str | bytes | os.PathLike):
+        return os.fsdecode(shard)
+    import pyarrow
+
     try:
-        shards = {
-            name: [os.fsdecode(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-            for name, paths in datasets.items()
-        }
-    except (TypeError, AttributeError):
+        table = pyarrow.table(shard)
+    except (TypeError, ValueError, pyarrow.ArrowException) as error:
         raise UsageError(
-            'expected each dataset\'s name with a path per party, as in {"heart": paths}'
+            f"{path.stem}: expected a path, or a data frame with one type a column ({error})"
         ) from None
+    path.parent.mkdir(exist_ok=True)
+    with pyarrow.ipc.new_file(path, table.schema) as file:
+        file.write_table(table)
+    return str(path)
+
+
+def _plan(datasets: Datasets, parties: Sequence[str] | None, folder: Path) -> list[dict[str, Any]]:
+    if not isinstance(datasets, Mapping):
+        raise UsageError(
+            'expected each dataset\'s name with a path or a data frame per party, as in {"heart": paths}'
+        )
+    shards = {}
+    for number, (name, given) in enumerate(datasets.items()):
+        several = isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape")
+        shards[name] = [
+            _saved(shard, folder / str(number) / f"party{rank}.arrow")
+            for rank, shard in enumerate(given if several else [given])
+        ]
     sizes = {len(paths) for paths in [*shards.values(), *([parties] if parties else [])]}
     if len(sizes) != 1 or not shards or not 1 <= min(sizes) <= _MAX_PARTIES:
-        raise UsageError(f"every dataset needs one path for each party, and there may be 1 to {_MAX_PARTIES}")
+        raise UsageError(
+            f"every dataset needs one path or data frame for each party, and there may be 1 to {_MAX_PARTIES}"
+        )
     if parties and len(set(parties)) < len(parties):
         raise UsageError("two parties have the same name")
     return [
@@ -60,7 +85,7 @@ def _plan(datasets: Mapping[str, Sequence[PathLike]], parties: Sequence[str] | N
 
 @asynccontextmanager
 async def local(
-    datasets: Mapping[str, Sequence[PathLike]],
+    datasets: Datasets,
     *,
     split: Literal["rows", "columns", "blocks"] = "rows",
     parties: Sequence[str] | None = None,
@@ -68,7 +93,7 @@ async def local(
     progress: "OnProgress | None" = None,
     **settings: Any,
 ) -> AsyncIterator["Federation"]:
-    """Serve each dataset's paths, one per party, for as long as the block runs.
+    """Serve each dataset's paths or data frames, one per party, for as long as the block runs.
 
     The settings are `policy` (here `open` unless set), `timeout`, `cache_dir`, `memory_limit`, `threads`
     and `dask_scheduler`. Only this process can ask. With `tls`, the members also have certificates.
@@ -84,7 +109,19 @@ async def local(
     common = {"policy": "open", "split": split} | {
         name: str(value) for name, value in given if value is not None
     }
-    plan = {"workers": [common | worker for worker in _plan(datasets, parties)], "tls": tls}
+    with tempfile.TemporaryDirectory(prefix="unpooled-", ignore_cleanup_errors=True) as folder:
+        workers = await asyncio.to_thread(_plan, datasets, parties, Path(folder))
+        if any(Path(folder).iterdir()):  # the pages of a frame are of no use once its file is gone
+            common.setdefault("cache_dir", f"{folder}/cache")
+        plan = {"workers": [common | worker for worker in workers], "tls": tls, "folder": folder}
+        async with _launched(plan, common.get("timeout"), progress) as federation:
+            yield federation
+
+
+@asynccontextmanager
+async def _launched(
+    plan: dict[str, Any], timeout: str | None, progress: "OnProgress | None"
+) -> AsyncIterator["Federation"]:
     environment = {
         name: value for name, value in os.environ.items() if not name.upper().startswith("FEDERATED_")
     }
@@ -109,17 +146,16 @@ async def local(
         defaults: dict[str, Any] = {
             name: field.default for name, field in ClientSettings.model_fields.items()
         }
-        own: dict[str, Any] = {"timeout": common.get("timeout"), "retry": 1, "proxy": "none"}
-        async with connected(ClientSettings(**defaults | own | started), progress) as federation:
-            try:
-                yield federation
-            except LinkError as error:
-                if started["server_address"] not in str(error):  # some other federation's
-                    raise
-                assert launcher.stdout
-                launcher.terminate()
-                stopped = (await asyncio.to_thread(launcher.stdout.readline)).decode().strip() or "a process"
-                raise PeerError(f"{stopped} stopped; was it killed for lack of memory?") from None
+        own: dict[str, Any] = {"timeout": timeout, "retry": 1, "proxy": "none"}
+
+        async def why_lost() -> PeerError:
+            assert launcher.stdout
+            launcher.terminate()
+            stopped = (await asyncio.to_thread(launcher.stdout.readline)).decode().strip() or "a process"
+            return PeerError(f"{stopped} stopped; was it killed for lack of memory?")
+
+        async with connected(ClientSettings(**defaults | own | started), progress, why_lost) as federation:
+            yield federation
     finally:
         launcher.terminate()
         await asyncio.shield(asyncio.to_thread(_stop, launcher))

@@ -5,13 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from unpooled.settings import Rank, Seconds
-
 PROTOCOL = 2
+MAX_RANKS = 1024
 CHUNK_BYTES = 1 << 18
 MAX_PAYLOAD_BYTES = 1 << 36
 
 Name = Annotated[str, Field(pattern=r"^\w[\w .@+-]{0,63}$")]
+Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
+Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Size = Annotated[int, Field(ge=0, le=MAX_PAYLOAD_BYTES)]
 Method = Literal["allreduce", "allgather", "allgather_equal", "broadcast", "barrier", "refusal"]
 Operation = Literal["sum", "min", "max", "and", "or", "xor", "compensated"]

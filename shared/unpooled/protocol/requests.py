@@ -1,30 +1,165 @@
-"""All that an analyst can ask: a closed set of typed messages, with no code, expressions or row numbers."""
+"""What all requests share. They are a closed set of typed messages, with no code or row numbers.
 
-from typing import Annotated, Any, Literal, Self, get_args
+A request's fields are the one statement of its parameters: the `Dataset` method, the command's flags and
+the message all come from them. A field with a description gets a flag.
+"""
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY
+from functools import cache
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast, dataclass_transform
+
+import numpy as np
+import pydantic.dataclasses
+from pydantic import BeforeValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError
 
 from unpooled.protocol.errors import UsageError, explain
-from unpooled.protocol.messages import Model, Name
-from unpooled.protocol.terms import MAX_GROUPS, ColumnName, Edges, Label, Term
+from unpooled.protocol.messages import Model, Name, Progress
+from unpooled.protocol.replies import Answered, Reply
+from unpooled.protocol.terms import (
+    ColumnName,
+    Term,
+    Variable,
+    Variables,
+    Where,
+    condition_fields,
+    term_fields,
+)
 
-MAX_QUANTILES = 1001
-Statistic = Literal["sum", "sumsq", "count", "min", "max", "mean", "var", "std"]
-Family = Literal["gaussian", "binomial", "poisson"]
-MAX_PARAMETERS = 128
+R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
+OnProgress = Callable[[Progress], object]
+
+_MAX_TERMS = 16
+_CONFIG = ConfigDict(extra="forbid", defer_build=True, validate_default=True, ser_json_inf_nan="constants")
 
 
-class Request(Model):
-    kind: str
-    dataset: Name
-    columns: tuple[ColumnName, ...] | None = Field(None, min_length=1)  # all, unless given
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """Names the way in which a parameter is written as text, as on the command line."""
+
+    name: Literal["names", "numbers", "codes", "bins", "variable", "variables", "conditions", "pairs"]
+
+
+def held_as(kind: Any, convert: Callable[[Any], Any]) -> GetPydanticSchema:
+    """For a parameter that callers may give in several forms, and that a request holds in one."""
+    return GetPydanticSchema(lambda _, handler: handler(Annotated[kind, BeforeValidator(convert)]))
+
+
+def as_names(names: Any) -> Any:
+    """Anything that is no list of names is passed on, to be refused."""
+    given = (names,) if isinstance(names, str) else tuple(names) if isinstance(names, Iterable) else names
+    if isinstance(given, tuple) and any(isinstance(name, int) for name in given):
+        raise ValueError(
+            'columns go by name, not by number; those of a file with no header are "c1", "c2", ...'
+        )
+    return given
+
+
+def as_numbers(given: Any) -> list[float]:
+    try:
+        return [*np.asarray(given, float).reshape(-1).tolist()]
+    except (TypeError, ValueError):
+        raise ValueError("expected numbers") from None
+
+
+def held_terms(parameter: Where | Variables | None) -> tuple[Term, ...]:
+    """A request's conditions, groups or variables, which became terms when it was made."""
+    return (parameter,) if isinstance(parameter, Term) else cast(tuple[Term, ...], parameter)
+
+
+def names_of(kind: Any) -> GetPydanticSchema:
+    return held_as(tuple[kind, ...], lambda names: () if names is None else as_names(names))
+
+
+def terms_of(most: int, convert: Callable[[Any], Any] = term_fields) -> GetPydanticSchema:
+    return held_as(Annotated[tuple[Term, ...], Field(max_length=most)], convert)
+
+
+def _one_term(variable: Any) -> Any:
+    if len(fields := term_fields(variable)) != 1:
+        raise ValueError("expected one column, event or set of bins")
+    return fields[0]
+
+
+Columns = Annotated[
+    Sequence[str] | None,
+    held_as(Annotated[tuple[ColumnName, ...], Field(min_length=1)] | None, as_names),
+    Spelling("names"),
+    Field(description="Only these columns, in this order."),
+]
+Nominal = Annotated[
+    Sequence[str],
+    names_of(ColumnName),
+    Spelling("names"),
+    Field(description="Numeric columns that hold categories."),
+]
+By = Annotated[
+    Variables | None,
+    terms_of(_MAX_TERMS),
+    Spelling("variables"),
+    Field(description="Group by a column, an event (num>0), bins (age:40,60) or @party."),
+]
+OneVariable = Annotated[Variable, held_as(Term, _one_term), Spelling("variable")]
+
+
+@dataclass_transform(frozen_default=True)
+class _Checked:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        pydantic.dataclasses.dataclass(config=_CONFIG, frozen=True)(cls)
+
+
+class Request(_Checked, Generic[R, T]):
+    """R is what the parties reply, and T what the analyst gets."""
+
+    kind: ClassVar[str]  # names the worker's module
+    reply: ClassVar[type[Reply]]
+    aliases: ClassVar[dict[str, str]] = {}
+    attempts: ClassVar[int] = 1  # above 1 if asking again after a party's loss goes on where it stopped
+
+    _: KW_ONLY
+    where: Annotated[
+        Where | None,
+        terms_of(_MAX_TERMS, condition_fields),
+        Spelling("conditions"),
+        Field(description="Only rows with sex=1, cp=3,4, age>=40 or age=40..60."),
+    ] = None
+    waive: Annotated[
+        Sequence[str],
+        names_of(Literal["rounding"]),
+        Spelling("names"),
+        Field(description="rounding: as a trusted analyst, get exact figures where they would be rounded."),
+    ] = ()
+    progress: Annotated[OnProgress | None, Field(exclude=True)] = None
 
     @classmethod
-    def checked(cls, **given: Any) -> Self:
+    def of(cls, /, *arguments: Any, **keywords: Any) -> Self:
+        """Raises UsageError for any fault."""
+        names = [field.name for field in dataclasses.fields(cls) if not field.kw_only]
+        if len(arguments) > len(names):
+            raise UsageError(
+                f"{cls.kind} takes {', '.join(names) or 'nothing'} by position, and the rest by name"
+            )
+        given = dict(zip(names, arguments, strict=False))
+        for name, value in keywords.items():
+            if (own := cls.aliases.get(name, name)) in given:
+                raise UsageError(f"{own} is given twice, or under two of its names")
+            given[own] = value
         try:
             return cls(**given)
         except ValidationError as error:
-            raise UsageError(explain(error)[:500]) from None
+            raise UsageError(
+                explain(error).replace(": is not known here", f" is not a parameter of {cls.kind}")[:500]
+            ) from None
+
+    def parameters(self) -> dict[str, Any]:
+        """As they travel."""
+        return cast(dict[str, Any], _adapter(self.__class__).dump_python(self))
+
+    def result(self, answer: Answered[R]) -> T:
+        raise NotImplementedError
 
     @property
     def title(self) -> str:
@@ -32,170 +167,29 @@ class Request(Model):
         return self.kind
 
     @property
-    def datasets(self) -> tuple[str, ...]:
-        """Every dataset that answering reads."""
-        return (self.dataset,)
-
-
-class Schema(Request):
-    kind: Literal["schema"] = "schema"
-
-
-class Grouped(Request):
-    """About the rows that meet every condition, and about each group of them."""
-
-    where: tuple[Term, ...] = Field((), max_length=16)
-    by: tuple[Term, ...] = Field((), max_length=16)
-
-    @field_validator("where")
-    @classmethod
-    def _are_conditions(cls, where: tuple[Term, ...]) -> tuple[Term, ...]:
-        if not all(term.is_event for term in where):
-            raise ValueError("each column needs levels or a range")
-        return where
-
-
-class Aggregate(Grouped):
-    kind: Literal["aggregate"] = "aggregate"
-    statistic: Statistic
-    whole: bool  # one figure over all the columns, or one for each
+    def permission(self) -> str:
+        """Its name in a policy's list of `requests`."""
+        return self.kind
 
     @property
-    def title(self) -> str:
-        return self.statistic if self.whole else f"{self.statistic} per column"
-
-
-class PerRow(Request):
-    kind: Literal["per_row"] = "per_row"
-    statistic: Statistic
+    def in_overview(self) -> bool:
+        return False
 
     @property
-    def title(self) -> str:
-        return f"{self.statistic} per row"
+    def other_datasets(self) -> tuple[str, ...]:
+        """Those that it reads beside the one that is asked."""
+        return ()
 
 
-class Quantile(Grouped):
-    kind: Literal["quantile"] = "quantile"
-    q: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(min_length=1, max_length=MAX_QUANTILES)
-
-
-class Describe(Grouped):
-    kind: Literal["describe"] = "describe"
-    nominal: tuple[ColumnName, ...] = ()
-
-
-class Univar(Grouped):
-    kind: Literal["univar"] = "univar"
-    types: tuple[Literal[1, 2, 3], ...]
-
-
-MAX_CLASSES = 1000
-Objective = Literal["reg:squarederror", "binary:logistic", "multi:softprob", "multi:softmax", "count:poisson"]
-Metric = Literal["rmse", "logloss", "auc", "mlogloss", "poisson-nloglik"]
-Size = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
-_METRICS: dict[str, tuple[Metric, ...]] = {
-    "reg": ("rmse",),
-    "binary": ("logloss", "auc", "rmse"),
-    "multi": ("mlogloss",),
-    "count": ("poisson-nloglik", "rmse"),
-}
-
-
-class Boost(Request):
-    """With XGBoost's names and defaults. `columns` are the features."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    kind: Literal["boost"] = "boost"
-    label: ColumnName
-    nominal: tuple[ColumnName, ...] = ()
-    validation: Name | None = None
-    eval_metric: tuple[Metric, ...] = Field((), max_length=5)
-    objective: Objective = Field("reg:squarederror", description=f"One of {', '.join(get_args(Objective))}.")
-    trees: int = Field(10, ge=1, le=100_000, description="Rounds; each adds a tree for every class.")
-    early_stopping_rounds: int | None = Field(None, ge=1, description="Stop after so many with no gain.")
-    max_depth: int = Field(6, ge=1, le=32, description="The most splits from a root to a leaf.")
-    learning_rate: float = Field(0.3, gt=0, le=10, description="What each leaf's weight is multiplied by.")
-    reg_lambda: Size = Field(1, description="The L2 penalty on leaf weights.")
-    reg_alpha: Size = Field(0, description="The L1 penalty on leaf weights.")
-    gamma: Size = Field(0, description="The least gain that a split needs.")
-    min_child_weight: Size = Field(1, description="The least sum of hessians in a leaf.")
-    max_delta_step: float | None = Field(
-        None, ge=0, le=50, description="The largest weight of a leaf: 0.7 for count:poisson, else any."
-    )
-    max_bin: int = Field(256, ge=2, le=16384, description="The most bins for a numeric feature.")
-    tree_method: Literal["hist", "approx"] = Field("hist", description="approx cuts anew in each round.")
-    colsample_bytree: Share = Field(1, description="The share of the features for each tree.")
-    colsample_bylevel: Share = Field(1, description="The share of those for each level.")
-    colsample_bynode: Share = Field(1, description="The share of those for each node.")
-    seed: int = Field(0, ge=0, lt=2**63, description="For the choice of features.")
-    scale_pos_weight: float = Field(1, ge=1e-9, le=1e9, description="The weight of a row of class 1.")
-    num_class: int | None = Field(None, ge=2, le=MAX_CLASSES, description="Unless set, from the label.")
-    max_cat_to_onehot: int = Field(4, ge=1, le=10**9, description="Fewer categories split one at a time.")
-    max_cat_threshold: int = Field(64, ge=2, le=10**9, description="Bounds the categories split off.")
-
-    @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        fitting = _METRICS[self.objective.partition(":")[0]]
-        if not self.validation and (self.eval_metric or self.early_stopping_rounds):
-            raise ValueError("eval_metric and early_stopping_rounds need a validation dataset")
-        if not set(self.eval_metric) <= set(fitting):
-            raise ValueError(f"eval_metric: {self.objective} is measured by {', '.join(fitting)}")
-        if self.scale_pos_weight != 1 and self.objective != "binary:logistic":
-            raise ValueError("scale_pos_weight: it goes with binary:logistic")
-        if self.num_class and not self.objective.startswith("multi:"):
-            raise ValueError("num_class: it goes with multi:softprob and multi:softmax")
-        return self
-
-    @property
-    def datasets(self) -> tuple[str, ...]:
-        return (self.dataset, self.validation) if self.validation else (self.dataset,)
-
-    @property
-    def metrics(self) -> tuple[Metric, ...]:
-        usual = _METRICS[self.objective.partition(":")[0]][:1] if self.validation else ()
-        return tuple(dict.fromkeys(self.eval_metric)) or usual
-
-    @property
-    def delta_step(self) -> float:
-        return (
-            0.7 * (self.objective == "count:poisson") if self.max_delta_step is None else self.max_delta_step
-        )
-
-
-class Histogram(Request):
-    kind: Literal["histogram"] = "histogram"
-    bins: int | None = Field(None, ge=1, lt=MAX_GROUPS)
-    edges: Edges | None = Field(None, min_length=2)
-
-
-class Covariance(Request):
-    kind: Literal["covariance"] = "covariance"
-    correlation: bool = False
-
-    @property
-    def title(self) -> str:
-        return "correlation" if self.correlation else self.kind
-
-
-class Glm(Request):
-    kind: Literal["glm"] = "glm"
-    columns: None = None
-    outcome: Term
-    predictors: tuple[Term, ...] = Field(max_length=MAX_PARAMETERS - 1)
-    family: Family = "gaussian"
-    nominal: tuple[ColumnName, ...] = ()
-    reference: dict[ColumnName, Label] = Field(default_factory=dict)
-    max_iterations: int = Field(100, ge=1, le=1000)
-
-
-AnyRequest = Schema | Aggregate | PerRow | Quantile | Describe | Univar | Histogram | Covariance | Glm | Boost
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Question(Model):
     """What the analyst signs. The nonce and the time keep the tracker from asking it again."""
 
-    request: Annotated[AnyRequest, Field(discriminator="kind")]
+    kind: str = Field(max_length=64)
+    dataset: Name
+    parameters: dict[str, Any]
+    reply_key: bytes = Field(min_length=32, max_length=32)  # the answer is sealed to it
     nonce: str = Field(max_length=64)
     time: float = Field(allow_inf_nan=False)

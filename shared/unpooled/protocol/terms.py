@@ -1,7 +1,6 @@
 """Typed ways to pick rows and to put them in groups. None of them is an expression."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -35,9 +34,6 @@ class Range:
 
     low: float = -math.inf
     high: float = math.inf
-
-    def __contains__(self, value: float) -> bool:
-        return self.low <= value and (value < self.high or self.high == math.inf)
 
     def __str__(self) -> str:
         sides = [(self.low, ">=", ">"), (self.high, "<", "<=")]
@@ -113,16 +109,6 @@ class Term(Model):
             return f"{name} {Range(*self.range)}"
         return f"{name} = {', '.join(map(written, self.levels))}" if self.levels else name
 
-    def group(self, value: Any) -> tuple[Any, Label]:
-        """A key that sorts the groups, and the label of the one that this value is in."""
-        if self.is_event:
-            met = value in (Range(*self.range) if self.range else self.levels or ())
-            return met, "yes" if met else "no"
-        if self.edges:
-            at = bisect_right(self.edges, value)
-            return at, str(Range(*(-math.inf, *self.edges, math.inf)[at : at + 2]))
-        return value, value
-
 
 def as_label(value: Any) -> Any:
     """A number of numpy's as Python's, and a truth value as a file's is read."""
@@ -130,10 +116,14 @@ def as_label(value: Any) -> Any:
     return str(value).lower() if type(value) is bool else value
 
 
-def _fields(variable: Any) -> dict[str, Any]:
+def _fields(variable: Any) -> Any:
+    if isinstance(variable, Term) or (isinstance(variable, dict) and "column" in variable):
+        return variable
     if isinstance(variable, Bins):
         return {"column": variable.column, "edges": variable.edges}
     if not isinstance(variable, Event):
+        if not isinstance(variable, str):
+            raise ValueError("expected a column's name, an Event or Bins, or a list of those")
         return {"column": variable}
     wanted = variable.condition
     if isinstance(wanted, Range):
@@ -149,15 +139,19 @@ def _fields(variable: Any) -> dict[str, Any]:
     return {"column": variable.column, "levels": [*map(as_label, levels)]}
 
 
-def terms(variables: Variables | None) -> list[dict[str, Any]]:
-    """Fields for a request to check."""
+def term_fields(variables: Any) -> list[Any]:
+    """From `Variables` to what a request checks as terms."""
     if variables is None:
         return []
-    several = isinstance(variables, Iterable) and not isinstance(variables, str)
-    return [*map(_fields, variables if several else [variables])]  # type: ignore[arg-type]
+    several = isinstance(variables, Iterable) and not isinstance(variables, str | dict | Term)
+    return [*map(_fields, variables if several else [variables])]
 
 
-def conditions(where: Where | None) -> list[dict[str, Any]]:
-    if not isinstance(where, Mapping | None):
-        raise UsageError('where: expected columns and their conditions, as in {"age": Range(40, 60)}')
-    return terms([Event(*pair) for pair in (where or {}).items()])
+def condition_fields(where: Any) -> list[Any]:
+    """The same from a `Where`."""
+    if isinstance(where, Mapping | None):
+        return term_fields([Event(*pair) for pair in (where or {}).items()])
+    travelled = isinstance(where, list | tuple) and all(isinstance(term, dict) for term in where)
+    if not travelled or not all(term.get("levels") or term.get("range") for term in where):
+        raise ValueError('expected columns and their conditions, as in {"age": Range(40, 60)}')
+    return list(where)

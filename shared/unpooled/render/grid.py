@@ -5,19 +5,15 @@ import html
 import io
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from unpooled.protocol.errors import UsageError
+from unpooled.protocol.figures import Cell, Rounded, Withheld, following, value_of
 from unpooled.render.terminal import printable
 
+ROUNDED_SIGN = "~"
 _WIDEST_TEXT = 30
-
-
-@dataclass(frozen=True)
-class Withheld:
-    reason: str
 
 
 class Precise(float):
@@ -34,9 +30,6 @@ class Precise(float):
 def elided(text: str, size: int) -> str:
     """Long names often differ only at their end."""
     return text if len(text) <= size else f"{text[: (size - 2) // 2]}...{text[len(text) - (size - 3) // 2 :]}"
-
-
-Cell = str | int | float | Withheld | None
 
 
 def number(value: float, digits: int) -> str:
@@ -57,13 +50,21 @@ class Grid:
     keys: int = 1
     notes: Sequence[str] = ()
 
+    policy: str = ""
+    beside: Mapping[str, Cell] = field(default_factory=dict)  # figures in the title and the notes
+
     def _shown(self) -> tuple[list[list[str]], list[bool], list[str]]:
         """The cells as text with the heads first, which columns align left, and the notes below."""
         marks: dict[str, str] = {}
+        rounded = False
 
         def shown(cell: Cell) -> str:
+            nonlocal rounded
             if isinstance(cell, Withheld):
                 return marks.setdefault(cell.reason, f"[{len(marks) + 1}]")
+            if isinstance(cell, Rounded):
+                rounded = True
+                return ROUNDED_SIGN + shown(cell.value)
             if cell is None or cell != cell:
                 return "-"
             return (
@@ -74,10 +75,16 @@ class Grid:
 
         cells = [[*map(shown, row)] for row in (self.heads, *self.rows)]
         left = [
-            any(isinstance(row[at], str) and row[at] for row in self.rows) for at in range(len(self.heads))
+            any(isinstance(text := value_of(row[at]), str) and text for row in self.rows)
+            for at in range(len(self.heads))
         ]
+        for cell in self.beside.values():
+            shown(cell)
         notes = [f"{mark} withheld: {reason}" for reason, mark in marks.items()]
-        return cells, left, [*map(printable, [*notes, *self.notes])]
+        policy = [f"{ROUNDED_SIGN} marks a rounded figure."] * rounded + [f"Policy: {self.policy}."] * bool(
+            self.policy
+        )
+        return cells, left, [*map(printable, [*notes, *self.notes, *filter(None, [" ".join(policy)])])]
 
     def text(self, width: int = 80) -> str:
         """Columns that do not fit go on in a further panel below."""
@@ -141,17 +148,29 @@ class Grid:
         return f"<table>{caption}<thead>{line(cells[0], 'th')}</thead><tbody>{body}</tbody></table>{below}"
 
     def csv(self) -> str:
-        """With every digit. A quote goes before text that a spreadsheet would run as a formula."""
+        """With every digit. A quote goes before text that a spreadsheet would run as a formula.
+
+        Under a policy with rules, two more columns name each row's rounded figures and the policy.
+        """
 
         def written(cell: Cell) -> Cell:
             if isinstance(cell, Withheld):
                 return f"withheld: {cell.reason}"
+            cell = value_of(cell)
             if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell):
                 return f"'{cell}"
             return None if cell != cell else cell
 
+        rows = [self.heads, *self.rows]
+        if self.policy not in ("", "open"):
+            rows = [[*self.heads, "rounded", "policy"]]
+            for row in self.rows:
+                rounded = (
+                    head for head, cell in zip(self.heads, row, strict=True) if isinstance(cell, Rounded)
+                )
+                rows.append([*row, "; ".join(rounded), self.policy])
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(map(written, row) for row in (self.heads, *self.rows))
+        csv.writer(text, lineterminator="\n").writerows(map(written, row) for row in rows)
         return text.getvalue().removesuffix("\n")
 
 
@@ -166,42 +185,20 @@ def plain(value: Any) -> Any:
     return value
 
 
-def pandas() -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise UsageError("to_pandas() needs pandas: install unpooled[pandas]") from None
-    return pandas
-
-
-def frame(grid: Grid) -> Any:
-    """A DataFrame that is indexed by the grid's keys, with NaN for what is withheld."""
-    rows = [[math.nan if isinstance(cell, Withheld | None) else cell for cell in row] for row in grid.rows]
-    keys = [row[0] if grid.keys == 1 else tuple(row[: grid.keys]) for row in rows]
-    table = pandas().DataFrame([row[grid.keys :] for row in rows], columns=grid.heads[grid.keys :])
-    return table.set_axis(pandas().Index(keys).set_names([*grid.heads[: grid.keys]]))
-
-
 def p_value(p: Cell) -> Cell:
     """As journals print it."""
-    return ("<0.001" if p < 0.001 else f"{p:.3f}") if isinstance(p, float) and p == p else p
+    value = value_of(p)
+    return following(value if value is None else "<0.001" if value < 0.001 else f"{value:.3f}", p)
 
 
-class Shown:
-    """A result that prints, and shows in a notebook, as its grids."""
+def text_of(cell: Cell, form: str = "") -> str:
+    """For a figure within a sentence."""
+    if (value := value_of(cell)) is None:
+        return "withheld" if isinstance(cell, Withheld) else "-"
+    text = format(value, form) if form or isinstance(value, str) else number(value, 6)
+    return ROUNDED_SIGN * isinstance(cell, Rounded) + text
 
-    def grids(self) -> list[Grid]:
-        raise NotImplementedError
 
-    def as_grid(self) -> Grid:
-        """Everything in one grid, for CSV."""
-        return self.grids()[0]
-
-    def to_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return "\n\n".join(grid.text() for grid in self.grids())
-
-    def _repr_html_(self) -> str:
-        return "".join(grid.html() for grid in self.grids())
+def rows_from(rows: Cell, parties: Sequence[str]) -> str:
+    count = "A withheld number of" if isinstance(rows, Withheld) else text_of(rows, ",")
+    return f"{count} rows from {', '.join(parties)}"

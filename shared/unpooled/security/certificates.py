@@ -30,9 +30,9 @@ from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 
 from unpooled.lazy import lazy
 from unpooled.protocol.errors import MembershipError, StorageError, UsageError, explain
-from unpooled.protocol.messages import Name
+from unpooled.protocol.messages import MAX_RANKS, Name
 from unpooled.security.identity import Member
-from unpooled.settings import MAX_RANKS, Address
+from unpooled.settings import Address
 
 KEY, REQUEST, CERTIFICATE = "key.pem", "request.pem", "certificate.pem"
 ROOT, CRL, REGISTER, ENV = "authority.pem", "revoked.pem", "register.json", "federated.env"

@@ -4,17 +4,18 @@ Levels are counted under a keyed hash. Labels follow only for those that are cho
 """
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool, Pool
-from unpooled.protocol.replies import Label
-from unpooled_worker.storage.kinds import owners, starts_of
+from unpooled.lazy import lazy
+from unpooled.protocol.terms import Label
+from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 
-from .sorted_scan import Integers, distinct
+from .sorted_scan import distinct
 from .tally import item_bits, tally
 from .values import ColumnValues
 
@@ -23,45 +24,125 @@ _MERGE_AT = 1 << 20
 
 @dataclass(frozen=True)
 class Levels:
-    """Column j's levels are `starts[j]` up to `starts[j + 1]`, in no meaningful order."""
+    """A cell is one level in one run. Levels are numbered column by column, in no meaningful order."""
 
-    too_many: NDArray[np.bool_]
-    starts: Integers
-    counts: Integers
-    bags: ColumnValues
+    values: ColumnValues
     pool: Pool
-    own: Integers  # this party's, as rows of: column, bits and count
-    own_levels: Integers  # which level each of those is
+    too_many: Flags  # by run; such a run has no cells
+    runs: Integers  # by cell, ascending
+    levels: Integers  # by cell
+    counts: Integers  # by cell
+    starts: Integers  # where each column's levels begin
+    held: Integers  # the levels that this party has, ascending
+    held_values: Floats  # as its pages have them
+    held_counts: Integers
 
-    def reveal(self, chosen: NDArray[np.bool_]) -> dict[int, Label]:
+    @classmethod
+    def of(cls, values: ColumnValues, pool: Pool, own: Integers, too_many: Flags, most: int) -> Self:
+        """From `own_levels`, in one round. There are at most `most` pooled cells."""
+        own = np.ascontiguousarray(own[:, ~too_many[own[0]]])
+        firsts, own_numbers = _numbered(np.array([own[0] % values.width, own[1]]))
+        held_values, held_counts = own[1, firsts].view(np.float64), _totals(own_numbers, own[2], len(firsts))
+        cells, counts, own_cells = own[:2], own[2], np.arange(own.shape[1])
+        if isinstance(pool, MaskedPool) and most:
+            bits, columns = item_bits(values.pooled_rows), (own[0, firsts] % values.width).tolist()
+            spellings = _spellings(values, columns, held_values)
+            tags = pool.tags(
+                column.to_bytes(8) + text for column, text in zip(columns, spellings, strict=True)
+            )
+            items = np.vstack([own[0].astype(np.uint64), tags[own_numbers].T >> 64 - bits])
+            cells, counts, own_cells = tally(pool, items, own[2], most, bits)
+        pooled_firsts, levels = _numbered(np.array([cells[0] % values.width, *cells[1:]]))
+        starts = starts_of(np.bincount(cells[0, pooled_firsts] % values.width, minlength=values.width))
+        order = np.argsort(held := levels[own_cells[firsts]])
+        pooled = too_many, cells[0], levels, counts, starts
+        return cls(values, pool, *pooled, held[order], held_values[order], held_counts[order])
+
+    @lazy
+    def columns(self) -> NDArray[np.int32]:
+        """By level."""
+        return owners(self.starts)
+
+    @lazy
+    def sizes(self) -> Integers:
+        """How many levels each run has."""
+        return np.bincount(self.runs, minlength=len(self.values))
+
+    @lazy
+    def _by_column(self) -> tuple[Integers, Integers]:
+        order = np.argsort(self.levels, kind="stable")
+        return order, self.levels[order].searchsorted(self.starts)
+
+    def cells_of(self, column: int) -> tuple[Integers, Integers, Integers]:
+        """The part, level and count of each cell of a column. Its levels are numbered from 0."""
+        order, starts = self._by_column
+        cells = order[starts[column] : starts[column + 1]]
+        return (
+            self.runs[cells] // self.values.width,
+            self.levels[cells] - self.starts[column],
+            self.counts[cells],
+        )
+
+    def held_of(self, column: int) -> tuple[Floats, Integers]:
+        """This party's values of a column, and their levels, numbered from 0."""
+        own = slice(*self.held.searchsorted(self.starts[column : column + 2]))
+        return self.held_values[own], self.held[own] - self.starts[column]
+
+    def holders(self) -> Integers:
+        """By level: how many parties have it, and how many have no other in its column."""
+        held = np.bincount(self.held, minlength=self.starts[-1])
+        alone = held * (np.bincount(self.columns[self.held], minlength=self.values.width) == 1)[self.columns]
+        return np.asarray(self.pool.sum(np.array([held, alone])))
+
+    def reveal(self, chosen: Flags) -> dict[int, Label]:
         """The chosen levels' labels. Each holder adds its count times the label, which names no holder."""
         levels = np.flatnonzero(chosen)
         if not len(levels):
             return {}
-        mine = chosen[self.own_levels]
-        places, weights = levels.searchsorted(self.own_levels[mine]), self.own[2, mine]
-        spellings = list(_spellings(self.bags, self.own[:, mine]))
+        mine, totals = chosen[self.held], _totals(self.levels, self.counts, len(chosen))[levels]
+        places, weights = levels.searchsorted(self.held[mine]), self.held_counts[mine]
+        spellings = _spellings(self.values, self.columns[self.held[mine]].tolist(), self.held_values[mine])
         sizes = np.zeros(len(levels), np.int64)
         sizes[places] = weights * np.array([len(spelling) for spelling in spellings], np.int64)
-        sizes = self.pool.sum(sizes) // self.counts[levels]
+        sizes = self.pool.sum(sizes) // totals
         starts = starts_of((sizes + 1) // 2)
         words = np.zeros(starts[-1], np.int64)
         for place, weight, spelling in zip(places, weights, spellings, strict=True):
-            words[starts[place] : starts[place + 1]] = (
-                np.frombuffer(spelling + bytes(len(spelling) % 2), "<u2") * weight
-            )
-        raw = (self.pool.sum(words) // self.counts[levels][owners(starts)]).astype("<u2").tobytes()
-        text = self.bags.text[owners(self.starts)[levels]]
+            padded = spelling + bytes(len(spelling) % 2)
+            words[starts[place] : starts[place + 1]] = np.frombuffer(padded, "<u2") * weight
+        raw = (self.pool.sum(words) // totals[owners(starts)]).astype("<u2").tobytes()
+        text = self.values.text[self.columns[levels]]
         return {
             level: _label(raw[2 * start : 2 * start + size], is_text)
             for level, start, size, is_text in zip(levels.tolist(), starts, sizes, text, strict=False)
         }
 
+    def in_order(self, column: int, labels: dict[int, Label]) -> list[int]:
+        """Those of a column's levels that have a label, by label, numbered from 0."""
+        first, stop = self.starts[column : column + 2].tolist()
+        known = filter(labels.__contains__, range(first, stop))
+        return [level - first for level in sorted(known, key=labels.__getitem__)]
 
-def _spellings(bags: ColumnValues, own: Integers) -> Iterator[bytes]:
-    for column, value in zip(own[0].tolist(), own[1].view(np.float64).tolist(), strict=True):
-        labels = bags.labels[column]
-        yield labels[int(value)].encode() if labels else struct.pack("<d", value)
+
+def _numbered(keys: NDArray[Any]) -> tuple[Integers, Integers]:
+    """For keys that stand in columns: one place of each distinct key, in order, and each one's number."""
+    order = np.lexsort(keys[::-1])
+    new = np.ones(len(order), np.bool_)
+    new[1:] = (keys[:, order[1:]] != keys[:, order[:-1]]).any(axis=0)
+    numbers = np.empty_like(order)
+    numbers[order] = np.cumsum(new) - 1
+    return order[new], numbers
+
+
+def _totals(places: Integers, counts: Integers, size: int) -> Integers:
+    return np.bincount(places, counts, size).astype(np.int64)
+
+
+def _spellings(values: ColumnValues, columns: list[int], held: Floats) -> list[bytes]:
+    return [
+        labels[int(value)].encode() if (labels := values.labels[column]) else struct.pack("<d", value)
+        for column, value in zip(columns, held.tolist(), strict=True)
+    ]
 
 
 def _label(spelling: bytes, is_text: bool) -> Label:
@@ -71,21 +152,13 @@ def _label(spelling: bytes, is_text: bool) -> Label:
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
-def count_levels(bags: ColumnValues, pool: Pool, own_zeros: Integers, limits: Integers) -> Levels:
-    """A column with a limit of 0 is passed over, and counts as having too many."""
-    own, too_many = _own_levels(bags, own_zeros, limits)
-    own_levels, columns, counts = np.arange(own.shape[1]), own[0], own[2]
-    if isinstance(pool, MaskedPool) and limits.any():
-        flags, sizes = pool.sum(np.array([too_many, np.bincount(own[0], minlength=len(bags))], np.int64))
-        too_many = flags > 0
-        own = np.ascontiguousarray(own[:, ~too_many[own[0]]])
-        own_levels, columns, counts = _pool_levels(bags, pool, own, int(sizes[~too_many].sum()))
-    sizes = np.bincount(columns, minlength=len(bags))
-    return Levels(too_many | (sizes > limits), starts_of(sizes), counts, bags, pool, own, own_levels)
-
-
-def _own_levels(bags: ColumnValues, zeros: Integers, limits: Integers) -> tuple[Integers, NDArray[np.bool_]]:
-    too_many = (limits == 0) | np.array([labels is None for labels in bags.labels], np.bool_)
+def own_levels(values: ColumnValues, zeros: Integers, limits: Integers) -> tuple[Integers, Flags]:
+    """This party's, as rows of: run, bits and count; and the runs that have more than their limit."""
+    too_many = (limits == 0) | np.resize([labels is None for labels in values.labels], len(values)).astype(
+        bool
+    )
+    if too_many.all():
+        return np.zeros((3, 0), np.int64), too_many
     wanted, with_zero = np.flatnonzero(~too_many), np.flatnonzero(zeros)
     parts = [np.array([with_zero, np.zeros_like(with_zero), zeros[with_zero]])]
 
@@ -95,25 +168,12 @@ def _own_levels(bags: ColumnValues, zeros: Integers, limits: Integers) -> tuple[
         runs = runs[:, np.lexsort(runs[1::-1])]
         firsts = np.flatnonzero(np.diff(runs[:2], prepend=-1).any(axis=0))
         runs = np.array([*runs[:2, firsts], np.add.reduceat(runs[2], firsts)])
-        too_many[np.bincount(runs[0], minlength=len(bags)) > limits] = True
+        too_many[np.bincount(runs[0], minlength=len(values)) > limits] = True
         return np.ascontiguousarray(runs[:, ~too_many[runs[0]]])
 
-    for runs in bags.scan(distinct, bags.slots[wanted], limits[wanted] + 1) if len(wanted) else ():
+    for runs in values.scan(distinct, wanted, limits[wanted] + 1):
         parts.append(np.array([wanted[runs[0]], *runs[1:]]))
-        too_many[np.bincount(parts[-1][0], minlength=len(bags)) > limits] = True
+        too_many[np.bincount(parts[-1][0], minlength=len(values)) > limits] = True
         if sum(part.shape[1] for part in parts[1:]) > max(_MERGE_AT, parts[0].shape[1]):
             parts = [merge()]
     return merge(), too_many
-
-
-def _pool_levels(bags: ColumnValues, pool: MaskedPool, own: Integers, most: int) -> tuple[Integers, ...]:
-    """Which pooled level each own one is, and each pooled level's column and count."""
-    if not most:
-        return own[0], own[0], own[2]
-    bits = item_bits(bags.pooled_rows)
-    tags = pool.tags(
-        column.to_bytes(8) + text for column, text in zip(own[0].tolist(), _spellings(bags, own), strict=True)
-    )
-    items = np.vstack([own[0].astype(np.uint64), tags.T >> 64 - bits])
-    items, counts, own_levels = tally(pool, items, own[2], most, bits)
-    return own_levels, items[0], counts

@@ -8,8 +8,7 @@ import numpy as np
 from unpooled.exact.fixed import LIMB_BITS, Fixed, ratio, root_of_ratio
 from unpooled.exact.pool import with_infinities
 from unpooled.lazy import lazy
-
-from .sorted_scan import Floats, Integers
+from unpooled_worker.arrays import Floats, Integers
 
 # The highest power that each one needs.
 POWER_OF = {
@@ -118,9 +117,9 @@ class Moments:
 
 
 @np.errstate(all="ignore")
-def standard_errors(count: Integers) -> tuple[Floats, Floats]:
+def standard_errors(count: Floats) -> tuple[Floats, Floats]:
     """Of the skewness and the kurtosis, as SystemDS and SPSS define them."""
-    n = count.astype(float)
+    n = count
     skewness = np.sqrt(6 * n * (n - 1) / ((n - 2) * (n + 1) * (n + 3)))
     kurtosis = np.sqrt(24 * n * (n - 1) ** 2 / ((n - 3) * (n - 2) * (n + 3) * (n + 5)))
     return np.where(n > 2, skewness, np.nan), np.where(n > 3, kurtosis, np.nan)

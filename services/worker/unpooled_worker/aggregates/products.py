@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from unpooled.exact.fixed import LIMB_BITS, Fixed
 from unpooled.exact.pool import Pool
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.compiled import kernel
-from unpooled_worker.storage.page import Page
+from unpooled_worker.pages import Page
 
 from .moments import Moments
-from .sorted_scan import Floats, Integers
 
 BITS = 21
 ALL_DIGITS = 10  # every bit of any value that is more than 2^-155 of its column's length
@@ -145,3 +145,19 @@ def chunks(page: Page, slots: Sequence[int], width: int) -> Iterator[Floats]:
             elif end > begin:
                 chunk[at] = page.values[begin + start : begin + start + rows]
         yield chunk
+
+
+def pooled_floats(pool: Pool, values: Floats) -> Floats:
+    """The sums of numbers from 0 to 2^100, to within 2^-128, in one round."""
+    span = -4, 4
+    own = Fixed.of(np.nan_to_num(values).clip(0, 2.0**100).ravel(), *span)
+    return pool.sum_exact(np.zeros(0, np.int64), [own], [span])[1][0].rounded().reshape(values.shape)
+
+
+def eighth_power(values: Floats) -> Floats:
+    """The eighth root of a sum of these bounds the largest value, closely."""
+    return np.asarray(np.square(np.square(np.square(values))))
+
+
+def eighth_root(sums: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.sqrt(np.sqrt(sums))))

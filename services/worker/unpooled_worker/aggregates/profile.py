@@ -1,6 +1,6 @@
-"""Pooled facts about some columns, with no regard to policy. Only `Screened` lets them out."""
+"""Pooled facts about some runs of values, with no regard to policy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -9,41 +9,50 @@ import numpy as np
 from unpooled.exact.fixed import LIMB_BITS, Fixed
 from unpooled.exact.pool import MaskedPool, Pool
 from unpooled.lazy import lazy
-from unpooled_worker.storage.kinds import starts_of
-from unpooled_worker.storage.page import Page
-from unpooled_worker.storage.powers import POWERS, power_span
+from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
+from unpooled_worker.pages import Page
 
+from .levels import Levels, own_levels
 from .moments import Moments
+from .powers import POWERS, power_span
 from .search import Found, search
-from .sorted_scan import Floats, Integers, sum_between
+from .sorted_scan import sum_between
 from .values import ColumnValues
 
 
 class Profile:
-    """Takes one round to make: the counts, and the sums of powers up to `highest`."""
+    """Takes one round to make: the counts, and the sums of powers up to `highest`.
 
-    def __init__(self, bags: ColumnValues, pool: Pool, highest: int) -> None:
-        self.bags, self.pool = bags, pool
-        own = bags.pages.summary.take(bags.slots, highest)
+    `level_limits` says for each column up to how many levels may be counted; 0 is for none.
+    """
+
+    def __init__(self, values: ColumnValues, pool: Pool, highest: int, level_limits: Integers) -> None:
+        self.values, self.pool, self.highest = values, pool, highest
+        own = values.summary(highest)
         missing, negative, positive, *infinite = own.counts
-        self.own_zeros = bags.rows - missing - negative - positive
-        self._ends = own.ends
-        self._own_any = bags.rows > missing
-
-        numeric = ~bags.text  # a label's code means nothing beyond its party
-        counts = np.array(
-            [
-                bags.rows - missing,
-                missing,
-                self._own_any,
-                *np.array([negative, self.own_zeros, *infinite]) * numeric,
-            ]
-        )
+        self.own_zeros = values.rows - missing - negative - positive
+        self._ends, self._own_any = own.ends, values.rows > missing
+        self._limits = np.resize(level_limits, len(values))
+        self._own_levels, too_many = own_levels(values, self.own_zeros, self._limits)
+        numeric = ~values.text  # a label's code means nothing beyond its party
+        counts = [values.rows - missing, missing, self._own_any]
+        counts += [part * numeric for part in (negative, self.own_zeros, *infinite)]
+        if self._limits.any():
+            counts += [too_many, np.bincount(self._own_levels[0], minlength=len(values))]
         powers = [Fixed(part.limbs * numeric, part.low) for part in own.powers]
-        spans = [power_span(bags.span, power) for power in POWERS[: len(powers)]]
-        counts, sums = pool.sum_exact(counts, powers, spans)
-        self.count, self.missing, self.holders, self._negative, self._zeros = counts[:5]
-        self.moments = Moments(self.count, counts[5:], sums)
+        spans = [power_span(values.span, power) for power in POWERS[: len(powers)]]
+        pooled, sums = pool.sum_exact(np.array(counts), powers, spans)
+        self.count, self.missing, self.holders, self._negative, self.zeros = pooled[:5]
+        self.moments = Moments(self.count, pooled[5:7], sums)
+        self._level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
+
+    @lazy
+    def levels(self) -> Levels:
+        width, (flags, sizes) = max(self.values.width, 1), self._level_sizes
+        too_many = np.resize(flags.reshape(-1, width).any(axis=0), len(sizes))  # in one part, so in all
+        levels = Levels.of(self.values, self.pool, self._own_levels, too_many, int(sizes[~too_many].sum()))
+        too_many |= levels.sizes > self._limits
+        return levels
 
     @lazy
     def own_ends(self) -> list[Floats]:
@@ -51,37 +60,37 @@ class Profile:
         zeros = np.where(self.own_zeros > np.array([[0], [1]]), 0.0, np.inf)
         return [np.sort(np.concatenate([ends, zeros]), axis=0)[:2] for ends in np.split(self._ends, 2)]
 
-    def at_ranks(self, columns: Integers, ranks: Integers, discreet: bool) -> Found:
-        """Zeros are known from the counts, so a sparse column's quantiles seldom need a search."""
-        negative, zeros = self._negative[columns], self._zeros[columns]
-        passed = np.where(ranks >= negative + zeros, zeros, 0)
-        sought = (ranks < negative) | (ranks >= negative + zeros)
+    def is_zero(self, ranks: Integers) -> Flags:
+        return np.asarray((self._negative <= ranks) & (ranks < self._negative + self.zeros))
 
-        def scan(function: Callable[..., Any], columns: Integers, *more: Any) -> Iterator[Any]:
-            return self.bags.scan(function, self.bags.slots[columns], *more)
+    def at_ranks(self, ranks: Integers, sought: Flags, asked: int, discreet: bool) -> Found:
+        """For rows of a rank in each run. Zeros are known from the counts, so they need no search."""
+        zero, sought = self.is_zero(ranks), np.broadcast_to(sought, ranks.shape)
+        searched, passed = sought & ~zero, np.where(ranks >= self._negative + self.zeros, self.zeros, 0)
+        targets = searched.nonzero()[-1], (ranks - passed)[searched], self.values.pooled_rows
+        part = search(self.pool, self.values.scan, *targets, discreet=discreet, steady=True, asked=asked)
+        found = Found(np.where(sought, 0.0, np.nan), self._negative * zero, self.zeros * zero)
+        found.values[searched], found.equal[searched] = part.values, part.equal
+        found.below[searched] = part.below + passed[searched]
+        return found
 
-        targets = columns[sought], (ranks - passed)[sought], self.bags.pooled_rows
-        found = search(self.pool, scan, *targets, discreet=discreet, steady=True)
-        values = np.zeros(len(ranks))
-        values[sought], negative[sought], zeros[sought] = (
-            found.values,
-            found.below + passed[sought],
-            found.equal,
-        )
-        return Found(values, negative, zeros)
-
-    def extreme(self, columns: Integers, largest: bool) -> Floats:
+    def extreme(self, sought: Flags, largest: bool) -> Floats:
         """From each party's own, with no sorted page."""
-        least = self.own_ends[largest][0].copy()
+        least, runs = np.where(sought, self.own_ends[largest][0], np.nan), np.flatnonzero(sought)
         if isinstance(self.pool, MaskedPool):
-            page = Page(0, 1, {"values": least[self._own_any], "starts": starts_of(self._own_any)})
-            targets = columns, np.zeros_like(columns), self.pool.group.world_size
-            least[columns] = search(
-                self.pool, lambda function, *at: [function(page, *at)], *targets, discreet=False, steady=False
-            ).values
-        return np.asarray(0.0 - least[columns] if largest else least[columns])
+            held = self._own_any & sought
+            page = Page(0, 1, {"values": least[held], "starts": starts_of(held)})
+            targets = runs, np.zeros_like(runs), self.pool.group.world_size
 
-    def middle_mean(self, columns: Integers, low: Found, high: Found) -> Floats:
+            def scan(find: Callable[..., Any], *arguments: Any) -> list[Any]:
+                return [find(page, *arguments)]
+
+            least[runs] = search(
+                self.pool, scan, *targets, discreet=False, steady=False, asked=len(runs)
+            ).values
+        return np.asarray(0.0 - least if largest else least)
+
+    def middle_mean(self, runs: Integers, low: Found, high: Found) -> Floats:
         """The mean of the middle half, given the values at its first and last rank."""
         with np.errstate(invalid="ignore", over="ignore"):
             means = np.where(low.values == high.values, low.values, low.values + high.values)
@@ -90,13 +99,21 @@ class Profile:
         )
         if not len(spread):
             return means
-        between = self.bags.slots[columns[spread]], low.values[spread], high.values[spread], self.bags.span
-        own = sum(self.bags.scan(sum_between, *between, light=False), Fixed.zeros(len(spread)))
-        _, (pooled,) = self.pool.sum_exact(np.zeros(0, np.int64), [own], [power_span(self.bags.span, 1)])
+        between = runs[spread], low.values[spread], high.values[spread], self.values.span
+        own = sum(self.values.scan(sum_between, *between, light=False), Fixed.zeros(len(spread)))
+        _, (pooled,) = self.pool.sum_exact(np.zeros(0, np.int64), [own], [power_span(self.values.span, 1)])
         unit = Fraction(2) ** (LIMB_BITS * pooled.low)
         for at, inside in zip(spread.tolist(), pooled.integers(), strict=True):
-            n = int(self.count[columns[at]])
+            n = int(self.count[runs[at]])
             first = Fraction(low.values[at]) * (4 * int(low.below[at] + low.equal[at]) - n)
             last = Fraction(high.values[at]) * (3 * n - 4 * int(high.below[at]))
             means[at] = (first + 4 * inside * unit + last) / (2 * n)
         return means
+
+
+@np.errstate(all="ignore")
+def between(low: Floats, high: Floats, weight: Floats) -> Floats:
+    """As numpy interpolates, bit for bit, except where its difference overflows or is not a number."""
+    gap = high - low
+    near = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+    return np.where(low == high, low, np.where(np.isfinite(gap), near, low * (1 - weight) + high * weight))

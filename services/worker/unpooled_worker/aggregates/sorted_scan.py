@@ -6,13 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.fixed import Fixed
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.compiled import inline, kernel
-from unpooled_worker.storage.page import Page
-from unpooled_worker.storage.powers import Span, sum_powers
+from unpooled_worker.pages import Page
 
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
+from .powers import Span, sum_powers
+
 _MAGNITUDE = (1 << 63) - 1
+# A narrow key orders the values as finite float32, which is how XGBoost compares them.
+NARROW_BITS = 32
+NARROW_ZERO = 1 << 31  # the key of both zeros
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_NONE = np.zeros(0, np.int64)
 
 
 def flipped(bits: Integers) -> Integers:
@@ -20,57 +25,95 @@ def flipped(bits: Integers) -> Integers:
     return np.asarray(bits ^ (bits >> 63 & _MAGNITUDE))
 
 
-@inline
-def _key(bits: int) -> int:
-    return bits ^ (bits >> 63 & _MAGNITUDE)
+def narrow_keys(values: NDArray[np.float32]) -> Integers:
+    bits = values.view(np.int32).astype(np.int64)
+    return np.where(bits < 0, -bits, NARROW_ZERO + bits)
+
+
+def narrow_values(keys: Integers) -> NDArray[np.float32]:
+    bits = np.where(keys < NARROW_ZERO, 2 * NARROW_ZERO - keys, keys - NARROW_ZERO)
+    return bits.astype(np.uint32).view(np.float32)
 
 
 @inline
-def _past(bits: Any, begin: int, end: int, key: int) -> int:
+def _key(bits: Any, narrow: bool) -> Any:
+    if not narrow:
+        return bits ^ (bits >> 63 & _MAGNITUDE)
+    value = min(max(np.int64(bits).view(np.float64), -LARGEST_FLOAT32), LARGEST_FLOAT32)
+    short = np.int64(np.float32(value).view(np.int32))
+    return -short if short < 0 else NARROW_ZERO + short
+
+
+@inline
+def _past(bits: Any, begin: int, end: int, key: int, narrow: bool) -> int:
     """The first place with a larger key. It gallops, since that place is often near."""
     step = 1
-    while begin + step < end and _key(bits[begin + step - 1]) <= key:
+    while begin + step < end and _key(bits[begin + step - 1], narrow) <= key:
         begin, step = begin + step, 8 * step
     end = min(end, begin + step)
     while begin < end:
         middle = (begin + end) // 2
-        if _key(bits[middle]) <= key:
+        if _key(bits[middle], narrow) <= key:
             begin = middle + 1
         else:
             end = middle
     return begin
 
 
-@kernel("i8[:] i8[:] i8[:] i8[:] i8 !u4[::]")
-def _count_digits(bits: Any, begins: Any, ends: Any, firsts: Any, shift: int, counts: Any) -> None:
+@kernel("i8[:] i8[:] i8[:] i8[:] i8 b1 i8[:] !u4[::] !i8[::]")
+def _count_digits(
+    bits: Any,
+    begins: Any,
+    ends: Any,
+    firsts: Any,
+    shift: int,
+    narrow: bool,
+    weights: Any,
+    counts: Any,
+    sums: Any,
+) -> None:
     digits, rest = counts.shape[1], (1 << shift) - 1
     for target, first in enumerate(firsts):
         at, end = begins[target], ends[target]
-        if at < end and _key(bits[at]) < first:
-            at = _past(bits, at, end, first - 1)
+        if at < end and _key(bits[at], narrow) < first:
+            at = _past(bits, at, end, first - 1, narrow)
         while at < end:
-            key = _key(bits[at])
+            key = _key(bits[at], narrow)
             digit = np.uint64(key ^ first) >> np.uint64(shift)
             if digit >= digits:
                 break
-            following = _past(bits, at, end, key | rest)
+            following = _past(bits, at, end, key | rest, narrow)
             counts[target, digit] = following - at
+            if len(weights):
+                sums[target, digit] = weights[following] - weights[at]
             at = following
 
 
 def count_digits(
-    page: Page, slots: Integers, firsts: Integers, shift: int, digits: int
-) -> NDArray[np.uint32]:
-    """For each slot, how many keys lie in each of `digits` steps of `1 << shift` from its first key."""
+    page: Page,
+    slots: Integers,
+    firsts: Integers,
+    shift: int,
+    digits: int,
+    narrow: bool,
+    weights: Integers = _NONE,
+) -> NDArray[Any]:
+    """For each slot, how many keys lie in each of `digits` steps of `1 << shift` from its first key.
+
+    With the running sums of the values' `weights`, each count has their sum beside it.
+    """
     counts = np.zeros((len(slots), digits), np.uint32)
-    _count_digits(page.values.view(np.int64), *page.bounds(slots), firsts, shift, counts)
-    return counts
+    sums = np.zeros((len(slots) if len(weights) else 0, digits), np.int64)
+    _count_digits(
+        page.values.view(np.int64), *page.bounds(slots), firsts, shift, narrow, weights, counts, sums
+    )
+    return np.stack([counts, sums], axis=2) if len(weights) else counts[..., None]
 
 
 @kernel("i8[:] !i8[:] i8[:] i8[:]")
 def _advance(bits: Any, begins: Any, ends: Any, keys: Any) -> None:
     for target, key in enumerate(keys):
-        begins[target] = _past(bits, begins[target], ends[target], key)
+        begins[target] = _past(bits, begins[target], ends[target], key, False)
 
 
 def rest_of_lone(page: Page, slots: Integers, firsts: Integers, bits: int) -> Integers:
@@ -91,24 +134,13 @@ def sum_between(page: Page, slots: Integers, lows: Floats, highs: Floats, span: 
     return sum_powers(page.values, begins, stops, span, 1)[1]
 
 
-def tails(page: Page, slots: Integers, rows: int) -> Floats:
-    """For each slot, so many of the least of x and of -x, or inf: (2, rows, slots)."""
-    (begins, ends), steps = page.bounds(slots), np.arange(rows)[:, None]
-    found, there = np.full((2, rows, len(slots)), np.inf), steps < ends - begins
-    found[0, there], found[1, there] = (
-        page.values[(begins + steps)[there]],
-        -page.values[(ends - 1 - steps)[there]],
-    )
-    return found
-
-
 @kernel("i8[:] i8[:] i8[:] i8[:] !i8[::]")
 def _find_runs(bits: Any, begins: Any, ends: Any, most: Any, runs: Any) -> int:
     found = 0
     for target in range(len(begins)):
         at, stop = begins[target], found + most[target]
         while at < ends[target] and found < stop:
-            following = _past(bits, at, ends[target], _key(bits[at]))
+            following = _past(bits, at, ends[target], _key(bits[at], False), False)
             runs[0, found], runs[1, found], runs[2, found] = target, bits[at], following - at
             at, found = following, found + 1
     return found

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import MismatchError
+from unpooled_worker.arrays import Integers
 from unpooled_worker.hashing import hashed
-
-from .sorted_scan import Integers
 
 Words = NDArray[np.uint64]
 _PARTS = 4  # of the table; an item has a cell in each

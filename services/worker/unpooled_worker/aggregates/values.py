@@ -1,53 +1,49 @@
-"""A party's values of some pooled columns, in no order of rows: all that a statistic of one column needs."""
+"""A party's values of some columns, in no order of rows: all that a statistic of one column needs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from unpooled_worker.arrays import Flags, Integers
 
-from unpooled_worker.storage.kinds import SORTED
-from unpooled_worker.storage.powers import Span
-from unpooled_worker.storage.shard import Pages, Watch
-from unpooled_worker.tables.schema import ABSENT
-from unpooled_worker.tables.table import Data
+from .powers import Span
+from .summary import Summary
 
 T = TypeVar("T")
 
 
+class SortedPages(NamedTuple):
+    summary: Summary
+    scan: Callable[..., Iterator[Any]]  # calls a function on each page
+    slots: Integers  # by run; negative for a run that is not in these pages
+
+
 @dataclass(frozen=True)
 class ColumnValues:
-    pages: Pages
-    slots: NDArray[np.int64]
-    rows: NDArray[np.int64]  # this party's, in each bag; those that the pages do not account for hold 0
-    text: NDArray[np.bool_]
-    labels: list[list[str] | None]
-    closed: NDArray[np.object_]
-    span: Span
-    pooled_rows: int  # no bag has more over all parties
-    watch: Watch
-    categorical: NDArray[np.bool_] = field(kw_only=True)  # by the parties' word, not the analyst's
+    """A run is one column in one part of the rows: first the first part's columns, then the second's."""
 
-    @classmethod
-    def of(cls, data: Data, columns: NDArray[np.int64]) -> Self:
-        agreed, slots = data.agreed, data.agreed.slots[columns]
-        return cls(
-            data.shard.pages,
-            slots,
-            np.where(slots == ABSENT, 0, data.shard.table.rows),
-            agreed.columns.text[columns],
-            [agreed.labels[column] for column in columns.tolist()],
-            agreed.closed[columns],
-            agreed.span,
-            agreed.rows,
-            data.watch,
-            categorical=agreed.columns.categorical[columns],
-        )
+    stores: list[SortedPages]
+    rows: Integers  # this party's, by run; those that the pages do not account for hold 0
+    text: Flags  # by run
+    labels: list[list[str] | None]  # by column
+    span: Span
+    pooled_rows: int  # no run has more over all parties
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return len(self.rows)
 
-    def scan(self, function: Callable[..., T], *arguments: Any, light: bool = True) -> Iterator[T]:
-        """Over the sorted pages."""
-        return self.pages.map(SORTED, function, *arguments, watch=self.watch, light=light)
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
+    def summary(self, highest: int) -> Summary:
+        first, *others = (store.summary.take(store.slots, highest) for store in self.stores)
+        return sum(others, first)
+
+    def scan(
+        self, function: Callable[..., T], runs: Integers, *arguments: Any, light: bool = True
+    ) -> Iterator[T]:
+        """`function(page, slots, *arguments)` on each sorted page that may hold some of these runs."""
+        for store in self.stores:
+            if (slots := store.slots[runs]).max(initial=-1) >= 0:
+                yield from store.scan(function, slots, *arguments, light=light)

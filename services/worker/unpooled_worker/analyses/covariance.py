@@ -1,35 +1,30 @@
 """Covariances and correlations, each from the rows that have both of its values, rounded once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from unpooled.analyses.covariance import Covariance, Pairs
 from unpooled.exact.fixed import Fixed, ratio, root_of_ratio
-from unpooled.protocol.errors import PolicyError
-from unpooled.protocol.replies import Pairs, Reply
-from unpooled.protocol.requests import Covariance
-from unpooled.protocol.terms import Term
-from unpooled_worker.aggregates.products import ALL_DIGITS, BITS, Cutter, Exact, Sums, chunks, pooled, tops_of
-from unpooled_worker.aggregates.profile import Profile
-from unpooled_worker.aggregates.sorted_scan import Integers
-from unpooled_worker.aggregates.values import ColumnValues
-from unpooled_worker.disclosure.columns import Flags, Reasons, Screened, because, first
-from unpooled_worker.disclosure.counts import few_incomplete, means_withheld, own_constant
-from unpooled_worker.storage.kinds import COLUMNS
-from unpooled_worker.storage.page import Page
-from unpooled_worker.tables.factors import require_rows
-from unpooled_worker.tables.grouping import (
-    LACKED,
-    OWN_FIGURES,
-    Grouping,
-    held_alone,
-    leaves_party_out,
-    objected,
+from unpooled_worker.aggregates.products import (
+    ALL_DIGITS,
+    BITS,
+    Cutter,
+    Sums,
+    chunks,
+    eighth_power,
+    eighth_root,
+    pooled,
+    pooled_floats,
+    tops_of,
 )
-from unpooled_worker.tables.table import Analysis, Job
-
-from .histogram import numeric_columns
+from unpooled_worker.arrays import Floats, Integers
+from unpooled_worker.findings import Counts, Estimates, Release, least_count
+from unpooled_worker.pages import Page
+from unpooled_worker.tables.row_keys import short_keys
+from unpooled_worker.tables.rows import Rows
+from unpooled_worker.tables.schema import ABSENT
+from unpooled_worker.tables.table import Table
 
 MAX_COLUMNS = 200
 _DEPTH = 2 * ALL_DIGITS
@@ -57,87 +52,85 @@ def _page_sums(page: Page, slots: list[int], tops: Integers) -> list[Fixed]:
     return [part.fixed() for part in every]
 
 
-def _page_overlaps(page: Page, slots: list[int]) -> Integers:
-    """For each pair, the rows in which neither is 0 or missing. Only those add to its sum of products."""
-    counts = np.zeros((len(slots), len(slots)))
-    for chunk in chunks(page, slots, len(slots)):
-        used = (np.abs(chunk) > 0).astype(float)
-        counts += used @ used.T
-    return counts.astype(np.int64)
+def _chunks(page: Page, slots: list[int]) -> Iterator[Floats]:
+    return chunks(page, slots, max(len(slots), 1))
 
 
-@dataclass(frozen=True)
-class _Cleared:
-    columns: Integers
-    tops: Integers
-    sums: list[Exact]
-    undefined: Integers  # the columns with an infinite value
-    reasons: Reasons
+def _page_keys(page: Page, slots: list[int]) -> Floats:
+    sums, keys = np.zeros((len(slots), len(slots))), short_keys(page)
+    for chunk in _chunks(page, slots):
+        present, rows = np.isfinite(chunk).astype(float), chunk.shape[1]
+        sums, keys = sums + (present * keys[:rows]) @ present.T, keys[rows:]
+    return sums
 
 
-def _of_parties(job: Job, profile: Profile) -> Flags:
-    """The columns that differ only between parties, where one of those objects."""
-    constant = own_constant(profile)
-    marked = objected(job, constant)
-    return marked & ~job.pool.any(~constant & (profile.own_ends[0][0] < np.inf)) if marked.any() else marked
+def _page_cells(page: Page, slots: list[int], floors: Floats) -> Floats:
+    """The rows in which i and j both stand out, and those in which i does and j has a value."""
+    counts = np.zeros((2, len(slots), len(slots)))
+    for chunk in _chunks(page, slots):
+        out = np.where(np.isnan(floors)[:, None], np.abs(chunk) > 0, chunk > floors[:, None]).astype(float)
+        counts += [out @ out.T, out @ np.isfinite(chunk).T.astype(float)]
+    return counts
 
 
-def _screen(request: Covariance, job: Job) -> _Cleared:
-    require_rows(job, f"a {request.title} matrix")
-    rules, columns = job.rules, numeric_columns(job, request.columns, MAX_COLUMNS)
-    screened = Screened(ColumnValues.of(job.data, columns), job.pool, rules, 2)
-    profile, alone = screened.profile, screened.moment_reasons("variance")
-    usable = ~alone.astype(bool)
-    slots, tops = np.where(usable, profile.bags.slots, -1).tolist(), tops_of(profile.moments)
-    own = np.zeros((len(slots), len(slots)), np.int64)
+@np.errstate(all="ignore")
+def _page_influence(page: Page, slots: list[int], means: Floats, spreads: Floats) -> Floats:
+    """The sums of the second and eighth powers of the standardised products."""
+    sums = np.zeros((2, len(slots), len(slots)))
+    for chunk in _chunks(page, slots):
+        scores = np.nan_to_num((chunk - means[:, None]) / spreads[:, None], posinf=0, neginf=0)
+        sums += [powers @ powers.T for powers in (np.square(scores), eighth_power(scores))]
+    return sums
 
-    def pages() -> Iterator[list[Fixed]]:
-        for page in job.data.map(COLUMNS, _page_sums, slots, tops) if slots else ():
-            own[:] += np.array(page[0].integers(), np.int64).reshape(own.shape)
-            yield page
 
-    sums = pooled(job.pool, pages(), _empty(len(slots)))
-    rows = sums[0].astype(np.int64)
-    dropped = rows.diagonal()[:, None] - rows
-    lacked = leaves_party_out(job, own, own.diagonal()[:, None], dropped) & (rows > 0)
-    one_party, lacked = objected(job, np.append(held_alone(own, rows), lacked)).reshape(2, *rows.shape)
-    reasons = first(
-        because((rows > 0) & (rows < rules.min_count), f"fewer than {rules.min_count} rows have both values"),
-        because((dropped > 0) & (dropped < rules.min_incomplete), few_incomplete(rules.min_incomplete)),
-        because(_of_parties(job, profile)[:, None] | one_party, OWN_FIGURES),
-        because(lacked, LACKED),
+def compute(request: Covariance, table: Table, release: Release) -> Pairs:
+    table.require_rows(f"a {request.title} matrix")
+    columns = table.scale_columns(request.columns, MAX_COLUMNS)
+    rows, width = Rows.of(table, columns), len(columns)
+    profile, none = rows.profile(rows.values(columns), 2), np.zeros((2, width, width))
+    moments, tops = profile.moments, tops_of(profile.moments)
+    slots = np.where(table.columns.text[columns], ABSENT, rows.slots[columns]).tolist()
+    n, sums, squares, products = pooled(
+        table.pool, rows.map(_page_sums, slots, tops) if slots else (), _empty(width)
     )
-    if rules.dominance < 1 and slots:
-        overlaps = job.pool.sum(sum(job.data.map(COLUMNS, _page_overlaps, slots), np.zeros_like(own)))
-        reasons = first(reasons, because((overlaps > 0) & (overlaps <= 2), "one or two rows dominate it"))
-    if rules.min_count > 1:  # with a column of few levels, a covariance is a figure by group
-        for at in np.flatnonzero(usable & screened.could_group).tolist():
-            term = Term(column=job.data.agreed.columns.names[columns[at]])
-            try:
-                grouping = Grouping.of(job, (), [term], [slots[at]])
-                reasons[at, usable] = first(reasons[at, usable], means_withheld(grouping, columns[usable]))
-            except PolicyError as error:
-                reasons[at] = first(reasons[at], np.array(str(error), object))
-    np.fill_diagonal(reasons, "")
-    reasons = first(np.broadcast_to(alone[:, None], rows.shape), alone, reasons, reasons.T)
-    return _Cleared(columns, tops, sums, np.flatnonzero(profile.moments.infinite.any(axis=0)), reasons)
-
-
-def _compute(request: Covariance, job: Job, cleared: _Cleared) -> Reply[Pairs]:
-    n, sums, squares, products = cleared.sums
-    joint, spread = n * products - sums * sums.T, n * squares - sums * sums
+    joint, spread, both = n * products - sums * sums.T, n * squares - sums * sums, n.astype(np.int64)
     if request.correlation:
         sizes = np.frompyfunc(root_of_ratio, 2, 1)(joint * joint, spread * spread.T).astype(float)
         values = np.where(joint < 0, -sizes, sizes)
     else:
-        exponents = (cleared.tops[:, None] + cleared.tops - BITS * _DEPTH).astype(object)
+        exponents = (tops[:, None] + tops - BITS * _DEPTH).astype(object)
         values = np.frompyfunc(ratio, 3, 1)(joint, n * (n - 1), exponents).astype(float)
-    values[cleared.undefined] = values[:, cleared.undefined] = np.nan
-    reasons, places = np.unique(np.append("", cleared.reasons), return_inverse=True)
-    places = places[1:].reshape(n.shape)
-    figures = np.where(places > 0, np.nan, np.array([values, n], float))
-    names = [job.data.agreed.columns.names[column] for column in cleared.columns.tolist()]
-    return Reply(Pairs(columns=names, reasons=reasons.tolist()), np.array([*figures, places]), joint=True)
+    infinite = moments.infinite.any(axis=0)
+    values[infinite] = values[:, infinite] = np.nan
 
+    def keys() -> Integers:
+        return sum(rows.map(_page_keys, slots, kind=rows.keyed), none[0]).astype(np.int64).ravel()
 
-COVARIANCE = Analysis(_screen, _compute)
+    def cells() -> tuple[Integers, Integers]:
+        """A column of two values splits the pair's rows, and only rows without a 0 add to a product."""
+        two = (profile.levels.sizes == 2) & ~profile.levels.too_many
+        own = sum(rows.map(_page_cells, slots, np.where(two, moments.mean, np.nan)), none)
+        out, first = table.pool.sum(own.astype(np.int64))
+        split = least_count(first, both - first) * two[:, None]
+        corners = least_count(first - out, first.T - out, both - first - first.T + out) * np.outer(two, two)
+        least = least_count(out, split, split.T, corners).ravel()
+        return least, least
+
+    @np.errstate(all="ignore")
+    def influence() -> tuple[Floats, Floats]:
+        own = sum(rows.map(_page_influence, slots, moments.mean, moments.std), none)
+        second, eighth = pooled_floats(table.pool, (own + own.swapaxes(1, 2)) / 2)
+        scale = (1 if request.correlation else np.outer(moments.std, moments.std)) / both
+        return (np.sqrt(second) * scale).ravel(), (eighth_root(eighth) * scale).ravel()
+
+    alone = both.diagonal()[:, None] - both
+    nearby = least_count(alone, alone.T, rows.count - both - alone - alone.T).ravel()
+    counts = release.counts(rows, Counts(both.ravel(), rows.count, keys, nearby))[0]
+    pairs = np.indices((width, width)).reshape(2, -1)
+    found = Estimates(values.ravel(), both.ravel(), rows, counts, profile, columns, pairs, cells, influence)
+    figures = release.estimates(found)
+    return Pairs(
+        columns=[table.columns.names[column] for column in columns.tolist()],
+        figures=figures.reshape(width, width),
+        rows=counts.where(~figures.withheld, figures).reshape(width, width),
+    )

@@ -1,6 +1,6 @@
 """One statistic for each row, over the columns that hold numbers.
 
-These are plain floats, not masked: the tracker sees each party's part, so all must allow them.
+These are plain floats, not masked, and each is about one person. No party with a rule admits the request.
 """
 
 from typing import Any
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.protocol.errors import PolicyError
+from unpooled.analyses.aggregate import PerRow, PerRowReply
 from unpooled.protocol.messages import Operation
-from unpooled.protocol.replies import Reply, Rows
-from unpooled.protocol.requests import PerRow
-from unpooled_worker.aggregates.sorted_scan import Floats, Integers, flipped
+from unpooled_worker.aggregates.sorted_scan import flipped
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.compiled import inline, kernel
-from unpooled_worker.storage.kinds import COLUMNS, ROWS
-from unpooled_worker.storage.page import Page
+from unpooled_worker.findings import Release
+from unpooled_worker.pages import COLUMNS, ROWS, Page
+from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.schema import ABSENT
-from unpooled_worker.tables.table import Analysis, Job
+from unpooled_worker.tables.table import Table
 
 _COUNT, _SUM, _SQUARES, _LEAST, _MOST = range(5)  # sums and squares are of the distances from a centre
 _NO_CENTRES = np.zeros(0)
@@ -116,20 +116,20 @@ def fold_rows(page: Page, what: int, slots: Integers, centres: Floats, width: in
 class _Folder:
     """Folds this party's columns and, where it has only part of each row, combines them in rank order."""
 
-    def __init__(self, job: Job, slots: Integers) -> None:
-        self._job, self._slots, agreed = job, slots, job.data.agreed
+    def __init__(self, rows: Rows, slots: Integers) -> None:
+        self._data, self._slots, agreed = rows, slots, rows.table.agreed
         self._apart = agreed.split == "rows"
-        self._own = slice(agreed.first_row, agreed.first_row + job.data.shard.table.rows)
+        self._own = slice(agreed.first_row, agreed.first_row + rows.own)
         self._rows = self._own.stop if self._apart else agreed.rows
 
     def _combined(self, part: NDArray[Any], op: Operation, root: int | None) -> NDArray[Any]:
-        return part if self._apart else self._job.pool.group.allreduce(part, op, root)
+        return part if self._apart else self._data.table.pool.group.allreduce(part, op, root)
 
     def _folded(self, what: int, centres: Floats, width: int) -> Floats:
-        folded, at, data = np.empty((self._rows, width)), self._own.start, self._job.data
+        folded, at, data = np.empty((self._rows, width)), self._own.start, self._data
         folded[:at] = folded[self._own.stop :] = np.nan if what >= _LEAST else 0
-        kind = ROWS if data.shard.table.sparse else COLUMNS
-        for part in data.map(kind, fold_rows, what, self._slots, centres[self._own], width):
+        kind = ROWS if data.table.shard.table.sparse else COLUMNS
+        for part in data.map(fold_rows, what, self._slots, centres[self._own], width, kind=kind):
             folded[at : at + len(part)] = part
             at += len(part)
         return folded
@@ -149,19 +149,12 @@ class _Folder:
         return np.asarray(least + 0.0 if what == _LEAST else 0.0 - least)
 
 
-def _screen(request: PerRow, job: Job) -> Integers:
-    if not job.rules.per_row:
-        raise PolicyError("a party's policy releases nothing per row; every party must set per_row = true")
-    agreed = job.data.agreed
-    asked = agreed.columns.numeric(request.columns)
-    job.data.require_open(asked)
-    slots: Integers = agreed.slots[asked]
-    return slots.compress(slots != ABSENT)
-
-
 @np.errstate(all="ignore")
-def _compute(request: PerRow, job: Job, slots: Integers) -> Reply[Rows]:
-    folder, statistic = _Folder(job, slots), request.statistic
+def compute(request: PerRow, table: Table, release: Release) -> PerRowReply:
+    columns = table.require_open(table.columns.numeric(request.columns))
+    rows = Rows.of(table, columns)
+    slots = rows.slots[columns]
+    folder, statistic = _Folder(rows, slots[slots != ABSENT]), request.statistic
     if statistic in ("min", "max"):
         values = folder.extreme(_LEAST if statistic == "min" else _MOST)
     elif statistic == "mean":
@@ -175,7 +168,5 @@ def _compute(request: PerRow, job: Job, slots: Integers) -> Reply[Rows]:
         values = np.sqrt(variance) if statistic == "std" else variance
     else:
         values = folder.total({"count": _COUNT, "sum": _SUM, "sumsq": _SQUARES}[statistic])
-    return Reply(Rows(rows=job.data.agreed.rows), values, joint=job.data.agreed.split != "rows")
-
-
-PER_ROW = Analysis(_screen, _compute)
+    sends = table.agreed.split == "rows" or table.pool.group.rank == 0  # else rank 0 has them all
+    return PerRowReply(figures=release.within_limits(values if sends else []), joint=False)

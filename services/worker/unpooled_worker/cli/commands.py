@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from collections import deque
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -51,13 +52,9 @@ def audit(
     format
         A table, or every entry in full as a line of JSON.
     """
-    from unpooled_worker.service.audit import default_folder, default_path, read
+    from unpooled_worker.service.audit import read
 
-    if file is None:
-        logs = [default_path(party)] if party else sorted(default_folder().glob("*.jsonl"))
-        if len(logs) != 1:
-            raise SettingsError(f"{default_folder()} holds {len(logs)} logs: name a file, or --party")
-        file = logs[0]
+    file = file or _default_log(party)
     if format == "json":
         for entry in read(file):
             print(json.dumps(entry))
@@ -79,11 +76,65 @@ def audit(
     )
 
 
+def renew(
+    dataset: str,
+    /,
+    *,
+    party: Annotated[str | None, Parameter(env_var="FEDERATED_PARTY")] = None,
+    audit_path: Annotated[Path | None, Parameter(env_var="FEDERATED_AUDIT_PATH")] = None,
+) -> None:
+    """Agree that a dataset's overview is made anew. That happens at the next request, once every party has.
+
+    Parameters
+    ----------
+    dataset
+        Its name in FEDERATED_DATA.
+    party
+        This party's name, if several have run on this machine.
+    audit_path
+        The worker's audit log, beside which it keeps its overviews.
+    """
+    from unpooled_worker.disclosure.state import PartyState
+    from unpooled_worker.service.audit import AuditLog, read
+
+    log = AuditLog(audit_path or _default_log(party))
+    parties = {entry["party"] for entry in read(log.path) if entry["event"] == "started"}
+    if len(chosen := parties & {party} if party else parties) != 1:
+        raise SettingsError(f"--party: {log.path} is the log of {', '.join(sorted(parties)) or 'no party'}")
+    if not re.fullmatch(r"\w[\w .@+-]{0,63}", dataset):
+        raise SettingsError(f"{dataset!r} is not the name of a dataset")
+    log.write("consent", party=(party := chosen.pop()), dataset=dataset)
+    PartyState(log.path, party).consent(dataset)
+    print(f"{party} agrees to one new overview of {dataset}, within 7 days.")
+
+
+def _default_log(party: str | None) -> Path:
+    from unpooled_worker.service.audit import default_folder, default_path
+
+    logs = [default_path(party)] if party else sorted(default_folder().glob("*.jsonl"))
+    if len(logs) != 1:
+        raise SettingsError(f"{default_folder()} holds {len(logs)} logs: name a file, or --party")
+    return logs[0]
+
+
+def _marks(head: Any) -> list[int]:
+    """Of all the figures in a reply's head."""
+    if not isinstance(head, dict):
+        return []
+    return (
+        head.get("marks", [])
+        if "shape" in head and "at" in head
+        else [m for part in head.values() for m in _marks(part)]
+    )
+
+
 def _row(entry: dict[str, Any]) -> list[object]:
     request = entry.get("request", {})
     asked = [request.get("kind"), request.get("statistic"), request.get("dataset")]
-    withheld = sum(map(len, entry.get("released", {}).get("head", {}).get("withheld", {}).values()))
-    detail = entry.get("reason") or (f"{withheld} withheld" if withheld else None)
+    head = entry.get("released", {}).get("head", {})
+    marks = _marks(head) + [2] * sum(map(len, head.get("withheld", {}).values())) * ("places" in head)
+    counts = {"rounded": marks.count(1), "withheld": sum(mark > 1 for mark in marks)}
+    detail = entry.get("reason") or ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     outcome = ": ".join(filter(None, [entry["event"], detail]))
     return [
         entry["time"][:19].replace("T", " "),

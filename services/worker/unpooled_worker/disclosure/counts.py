@@ -1,217 +1,190 @@
-"""Figures by group that give away no withheld one, with all other answers about the same cells.
+"""Tables of counts: small cells are withheld, and their neighbours are rounded until none can be worked out.
 
-For each column, the cells whose own figure is withheld form one block, widened until the block's figure
-would be released. A group is answered only if it holds all of that block or none of it. Whatever can
-be had by adding and subtracting answers is then a sum of figures that are fit for release.
+A table has a row for each group, and last one for all the rows. Its columns are the rows, those with a value,
+those without, and then each level. It is a network in which people flow from the total through a group to a
+level and back. So another table fits all that is shown exactly where one person can go round a cycle.
 """
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from unpooled.protocol.replies import Categories
-from unpooled_worker.aggregates.moments import POWER_OF
-from unpooled_worker.aggregates.profile import Profile
-from unpooled_worker.aggregates.sorted_scan import Integers
-from unpooled_worker.aggregates.values import ColumnValues
-from unpooled_worker.sources.model import MAX_LABELS
-from unpooled_worker.tables.factors import level_coder
-from unpooled_worker.tables.grouping import (
-    LACKED,
-    OWN_FIGURES,
-    Grouping,
-    held_alone,
-    leaves_party_out,
-    objected,
-)
+from unpooled.protocol.figures import Figures
+from unpooled_worker.arrays import Flags, Floats, Integers
 
-from .columns import Figure, Flags, Reasons, Screened, because, first
+from .rounding import COUNT_STEP, NEAREST, Guard, whole_steps
 
-_BY_SUBTRACTION = "with the other groups and the total, it would give away a withheld figure"
+ROWS, COUNT, MISSING, LEVELS = range(4)
+_REACH = 3  # a count is rounded by at most so much, but for one that would then look small
 
 
-def few_incomplete(least: int) -> str:
-    return f"it would leave out fewer than {least} incomplete rows, and so single them out (min_incomplete)"
+def beside(flags: Flags) -> Flags:
+    """By part: for each group whether any group has the flag, and for all the rows their own."""
+    return np.concatenate([np.broadcast_to(flags[:-1].any(axis=0), flags[:-1].shape), flags[-1:]])
 
 
-def screen_groups(
-    grouping: Grouping, columns: Integers, highest: int, nominal: Flags | None = None
-) -> Screened:
-    """Its bags are the first group's columns, then the second's, and so on."""
-    job, groups = grouping.job, len(grouping.keys)
-    rules, nominal = job.rules, np.zeros(len(columns), np.bool_) if nominal is None else nominal
-    if (
-        rules.min_count > 1
-        or rules.dominance < 1
-        or rules.max_levels < MAX_LABELS
-        or rules.min_incomplete > 1
-    ):
-        return Guarded(grouping, columns, highest, nominal)
-    bags = grouping.bags(columns, grouping.group_of, groups)
-    return Screened(bags, job.pool, rules, highest, np.tile(nominal, groups))
+def totals_rounded(guard: Guard, sizes: Integers, count: Integers, missing: Integers) -> Flags:
+    """By part and column: whether the numbers of values and of gaps would give a small count back."""
+    groups_rounded = np.append(beside(guard.small(sizes))[:-1], False)[:, None]
+    return np.asarray(
+        groups_rounded | beside(guard.small(count) | guard.small(missing)) & (count > 0) & (missing > 0)
+    )
 
 
-def _rare(least: int) -> str:
-    return f"it would give away a count below {least}"
+class Shown(NamedTuple):
+    values: Integers
+    rounded: Flags
+    withheld: Flags
+
+    def figures(self, guard: Guard) -> Figures:
+        exact = Figures(self.values).withhold(self.withheld, guard.too_few)
+        return exact.round(self.rounded | guard.overview, self.values)
 
 
-def means_withheld(grouping: Grouping, columns: Integers) -> Reasons:
-    """For each column, why its mean is withheld in some group. The caller answers for incomplete rows."""
-    guarded = Guarded(grouping, columns, 1, np.zeros(len(columns), np.bool_))
-    return first(*guarded.arithmetic_reasons("mean").reshape(-1, len(columns)))
+@dataclass(frozen=True)
+class CountTable:
+    counts: Integers
+    unlisted: Flags = field(default_factory=lambda: np.zeros(0, np.bool_))  # by level: its label is withheld
+    round_levels: bool = False  # for a reason outside this table
+
+    @classmethod
+    def of_sizes(cls, sizes: Integers) -> "CountTable":
+        return cls(np.array([sizes, sizes, 0 * sizes]).T)
+
+    def _wholly_withheld(self, guard: Guard) -> Flags:
+        """Zeros too: the cells of a few people, and of a level that has no label."""
+        small, withheld = guard.small(self.counts), np.zeros(self.counts.shape, np.bool_)
+        withheld[:, COUNT:] = small[:, [ROWS]]
+        withheld[:, LEVELS:] |= small[:, [COUNT]] | self.unlisted
+        return withheld
+
+    def _to_round(self, guard: Guard) -> Flags:
+        counts, rounded = self.counts, np.zeros(self.counts.shape, np.bool_)
+        rounded[:-1, ROWS] = guard.small(counts[:-1, ROWS]).any()
+        rounded[:, COUNT:] = totals_rounded(guard, counts[:, ROWS], counts[:, [COUNT]], counts[:, [MISSING]])
+        rare = beside(guard.small(counts[:, LEVELS:]).sum(axis=1)[:, None] > 0) | self.round_levels
+        rounded[:, LEVELS:] |= rare & ((counts[:, LEVELS:] != counts[:, [COUNT]]) | self.unlisted.any())
+        return rounded
+
+    def show(self, guard: Guard, draws: Floats, sizes: Shown | None, margins_too: bool) -> Shown | None:
+        """The rows follow the `sizes` that are shown. None if only rounding the margins too would do.
+
+        All the rows are settled before the groups, so they come out the same whatever the groups are.
+        """
+        counts = self.counts
+        withheld = guard.small(counts) | self._wholly_withheld(guard)
+        if guard.waived:
+            return Shown(counts, np.zeros_like(withheld), withheld)
+        rounded = (self._to_round(guard) | guard.overview | margins_too) & (counts > 0)
+        shown = Shown(_rounded_counts(guard, counts, rounded, draws), rounded, withheld)
+        settled = np.zeros_like(withheld)
+        if sizes:
+            size = Shown(sizes.values[:, [ROWS]], sizes.rounded[:, [ROWS]], sizes.withheld[:, [ROWS]])
+            settled = (counts == counts[:, [ROWS]]) & ((np.arange(counts.shape[1]) < LEVELS) | size.rounded)
+            shown = _merged(settled, size, shown)
+            shown = shown._replace(withheld=shown.withheld | withheld | size.withheld)
+        in_margin = (np.arange(len(counts)) == len(counts) - 1)[:, None]
+        for rows, fixed in ((slice(-1, None), ~in_margin), (slice(None), in_margin))[: len(counts)]:
+            for attempt in self._attempts(guard, shown, settled | fixed):
+                if not _Network(self, guard, attempt, rows, margins_too).pins_a_small_count():
+                    shown = attempt
+                    break
+            else:
+                if not margins_too:
+                    return None
+                shown = shown._replace(withheld=shown.withheld | ~(settled | fixed))
+        return shown
+
+    def _attempts(self, guard: Guard, first: Shown, settled: Flags) -> tuple[Shown, ...]:
+        """As drawn; to the nearest step; and with the neighbours withheld that cannot be one person fewer."""
+        counts, every = self.counts, self.counts > 0
+        nearest = first._replace(values=_rounded_counts(guard, counts, first.rounded, NEAREST))
+        stiff = first.withheld | (counts == 0) | (counts == guard.rules.least)
+        wider = Shown(_rounded_counts(guard, counts, every, NEAREST), every, stiff)
+        return first, _merged(settled, first, nearest), _merged(settled, first, wider)
 
 
-def counts_withheld(rows: Grouping, columns: Grouping) -> str:
-    """Why the table of two groupings, each by one column, is withheld in part."""
-    cells = rows.job.pool.sum(rows.cells.count(rows.job, columns.cells.coders))[:, 1:]
-    table = columns.per_group(cells[:, columns.cells.parts >= 0].T).T
-    return _rare(rows.job.rules.min_count) if rows.rare_block(table)[1].any() else ""
+def _merged(flags: Flags, chosen: Shown, otherwise: Shown) -> Shown:
+    return Shown(*(np.where(flags, one, two) for one, two in zip(chosen, otherwise, strict=True)))
 
 
-def own_constant(profile: Profile) -> Flags:
-    """The columns that vary, but not at this party."""
-    low, high = profile.own_ends
-    return np.asarray((low[0] == -high[0]) & (profile.moments.variance > 0))
+def _lowest(guard: Guard) -> int:
+    """A rounded count never looks like a small one."""
+    return -(-max(guard.rules.least, 1) // COUNT_STEP) * COUNT_STEP
 
 
-class Guarded(Screened):
-    def __init__(self, grouping: Grouping, columns: Integers, highest: int, nominal: Flags) -> None:
-        job, self._groups = grouping.job, len(grouping.keys)
-        super().__init__(
-            grouping.bags(columns, grouping.group_of, self._groups), job.pool, job.rules, highest
+def _rounded_counts(guard: Guard, counts: Integers, flags: Flags, draws: Floats | float) -> Integers:
+    steps = whole_steps(counts / COUNT_STEP, draws).astype(np.int64)
+    return np.where(flags, np.maximum(steps * COUNT_STEP, _lowest(guard)), counts)
+
+
+class _Network:
+    """For a reader who knows these rules, and even which of the withheld cells are the small ones."""
+
+    def __init__(self, table: CountTable, guard: Guard, shown: Shown, rows: slice, total_moves: bool) -> None:
+        self._small = small = guard.small(counts := table.counts[rows])
+        if not small.any() or small[-1, ROWS]:  # with the total withheld, all is
+            self._small = small & False
+            return
+        (values, rounded, withheld), least = (part[rows] for part in shown), guard.rules.least
+        # With no label shown and a level for nearly everyone, a reader cannot know that a level is there.
+        fewest = int(not table.unlisted.all() or len(table.unlisted) < least)
+        up = np.where(withheld, ~small | (counts < least - 1), rounded & (counts < values + _REACH))
+        lower = (counts > least) & ((counts > values - _REACH) | (values == _lowest(guard)))
+        down = np.where(withheld, counts > fewest, rounded & lower)
+        up[-1, ROWS] &= total_moves  # in the overview, its many columns may tell it
+        down[-1, ROWS] &= total_moves
+        if counts.shape[1] == LEVELS:  # the values flow on through levels that nobody counts
+            up, down = (np.pad(flags, [(0, 0), (0, 1)], constant_values=True) for flags in (up, down))
+        parts, width = up.shape
+        group = 2 * np.arange(parts)[:, None]
+        shared = 2 * parts + np.arange(width)[None] * (parts > 1)
+        starts = np.select([np.arange(width) == ROWS, np.arange(width) >= LEVELS], [shared, group + 1], group)
+        ends = np.select([np.arange(width) == ROWS, np.arange(width) == COUNT], [group, group + 1], shared)
+        starts[-1], ends[-1] = ends[-1].copy(), starts[-1].copy()
+        self._edges, self._width = (
+            np.array([starts.ravel(), ends.ravel(), up.ravel(), down.ravel()]).T.tolist(),
+            width,
         )
-        self._grouping, self._columns, self._by_level = grouping, columns, nominal
-        self._whole = whole = Screened(
-            ColumnValues.of(job.data, columns), job.pool, job.rules, highest, nominal
-        )
-        levels, missing = whole._cells.levels, whole.profile.missing
-        self._few = ~levels.too_many & ~whole.profile.bags.text & whole._cells.by_level
-        counted = np.flatnonzero(self._few | (nominal & ~levels.too_many)).tolist()
+        self._ways: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        for edge, (start, end, may_rise, may_fall) in enumerate(self._edges):
+            self._ways[start] += [(end, edge)] * may_rise
+            self._ways[end] += [(start, edge)] * may_fall
 
-        coders = [level_coder(levels, at) for at in counted]
-        own = grouping.cells.count(job, coders)
-        cuts = np.cumsum([1, *(coder.size for coder in coders)])[:-1]
-        owns, tables = (np.split(table, cuts, axis=1)[1:] for table in (own, job.pool.sum(own)))
-        self._tables = {at: table[:, :-1] for at, table in zip(counted, tables, strict=True)}
-        marked = np.zeros(len(columns), np.bool_)
-        marked[counted] = [
-            held_alone(own.sum(0), table.sum(0))[:-1][self._shown(at)].any()
-            for at, own, table in zip(counted, owns, tables, strict=True)
-        ]
-        least = job.rules.min_incomplete
-        lacked = leaves_party_out(job, whole.profile._own_any * 1, whole.profile.bags.rows, missing)
-        self._uncounted = self._each(
-            first(
-                whole.profile.bags.closed,
-                because((missing > 0) & (missing < least), few_incomplete(least)),
-                because(objected(job, lacked), LACKED),
-            )
-        )
-        self._barred = first(self._uncounted, self._each(because(objected(job, marked), OWN_FIGURES)))
+    def pins_a_small_count(self) -> bool:
+        joined: dict[int, set[int]] = {}  # nodes that lie on cycles already found
+        for row, column in np.argwhere(self._small).tolist():
+            start, end, may_rise, may_fall = self._edges[edge := row * self._width + column]
+            if (may_rise or may_fall) and end in joined.get(start, ()):
+                continue
+            cycle = (may_rise and self._path(end, start, edge)) or (may_fall and self._path(start, end, edge))
+            if not cycle:
+                return True
+            nodes = set(cycle).union(*(joined.get(node, ()) for node in cycle))
+            joined |= dict.fromkeys(nodes, nodes)
+        return False
 
-        self._blocks = {at: self._block_of_counts(at) for at in counted}
-        self._by_cell: Screened = self
-        if not np.array_equal(grouping.group_of, cells := np.arange(len(grouping.sizes))):
-            self._by_cell = Screened(grouping.bags(columns, cells, len(cells)), job.pool, job.rules, highest)
-        self._block_screens: dict[tuple[bytes, bytes], Screened] = {}
-        # Its own verdicts, which may be the cells' too, are taken before it adds to them.
-        _verdict(self, highest)
-        verdicts = [_verdict(self._by_cell, power) for power in range(highest + 1)]
-        self._split = [self._splitting(power, unsafe) for power, unsafe in enumerate(verdicts)]
-        self._any_number = first(self._barred, self._any_number, self._split[0])
-        self._solvable = first(self._barred, self._solvable, self._split[0], self._each(whole._solvable))
-
-    def _each(self, reasons: Reasons) -> Reasons:
-        return np.tile(reasons, self._groups)
-
-    def counts(self) -> tuple[Figure, Figure]:
-        return Figure(self._n, self._uncounted), Figure(self.profile.missing, self._uncounted)
-
-    def moment_reasons(self, name: str) -> Reasons:
-        return first(self._barred, self.arithmetic_reasons(name))
-
-    def arithmetic_reasons(self, name: str) -> Reasons:
-        overall = self._each(self._whole.moment_reasons(name))
-        lower = self._split[: POWER_OF[name] + 1]
-        return first(overall, super().moment_reasons(name), *lower)
-
-    def _shown(self, at: int) -> Flags:
-        """The column's levels whose count over all rows is released."""
-        cells = self._whole._cells
-        return np.asarray(
-            cells.levels.counts[slice(*cells.levels.starts[at : at + 2])] > cells.largest_hidden[at]
-        )
-
-    def _block_of_counts(self, at: int) -> tuple[Flags, Flags]:
-        table, shown = self._tables[at], self._shown(at)
-        text = self._whole.profile.bags.text[at]
-        if text:  # it has no moments that could tell apart the levels that are left out
-            table = np.column_stack([table[:, shown], table[:, ~shown].sum(axis=1)])
-
-        return self._grouping.rare_block(table, undivided=not (text or self._few[at]))
-
-    def _splitting(self, power: int, unsafe: Flags) -> Reasons:
-        """For each group and column, a reason if the group cuts through the block."""
-        shape = len(self._grouping.sizes), len(self._columns)
-        unsafe, counts = unsafe.reshape(shape), self._by_cell.profile.count.reshape(shape)
-        unsafe = unsafe & (counts > 0) & ~self._whole.profile.bags.text
-        blocks: dict[bytes, list[int]] = {}
-        for at in np.flatnonzero(unsafe.any(axis=0)).tolist():
-            block = unsafe[:, at] | (self._blocks[at][0] if self._few[at] else False)
-            if block.sum() == 1 or counts[block, at].sum() < self._least or self._grouping.crossed:
-                block = self._grouping.widened(block, counts[:, at])
-            blocks.setdefault(block.tobytes(), []).append(at)
-
-        cut = np.zeros((self._groups, len(self._columns)), np.bool_)
-        for key, places in blocks.items():
-            block, ats = np.frombuffer(key, np.bool_), np.array(places)
-            failed = np.zeros(len(ats), np.bool_)
-            if counts[~block][:, ats].any():
-                failed = _verdict(self._screen_block(block, ats), power)
-            for at, everything in zip(places, failed, strict=True):
-                some, whole = self._grouping.share(counts[:, at] > 0 if everything else block)
-                cut[:, at] = some & ~whole
-        return because(cut.reshape(-1), _BY_SUBTRACTION)
-
-    def _screen_block(self, block: Flags, ats: Integers) -> Screened:
-        if (key := (block.tobytes(), ats.tobytes())) not in self._block_screens:
-            bags = self._grouping.bags(self._columns[ats], block - 1, 1)
-            self._block_screens[key] = Screened(bags, self.profile.pool, self.rules, self._highest)
-        return self._block_screens[key]
-
-    def categories(self) -> dict[int, tuple[Categories, dict[str, str]]]:
-        result, levels, overall = {}, self._whole._cells.levels, self._whole.categories()
-        told = {at for at, (found, _) in overall.items() if found.levels is not None}
-        chosen = np.zeros(len(levels.counts), np.bool_)
-        for at in told:
-            chosen[slice(*levels.starts[at : at + 2])] = self._shown(at)
-        labels = levels.reveal(chosen)
-        for at, (_, lacking) in overall.items():
-            reasons = np.full(self._groups, lacking.get("levels"), object)
-            if at in told:
-                rare = because(self._blocks[at][1], _rare(self._least))
-                reasons = first(self._barred[at :: len(self._columns)], rare)
-                table = self._grouping.per_group(self._tables[at])
-            for group, reason in enumerate(reasons):
-                place = group * len(self._columns) + at
-                if reason:
-                    result[place] = Categories(), dict.fromkeys(Categories.model_fields, reason)
-                    continue
-                pairs = enumerate(table[group].tolist(), levels.starts[at])
-                counts = sorted((labels[level], n) for level, n in pairs if n and chosen[level])
-                rest = int(self._n[place]) - sum(n for _, n in counts)
-                largest = max((n for _, n in counts), default=0)
-                modes = [label for label, n in counts if n == largest]
-                known = largest > rest or not rest
-                found = Categories(
-                    categories=None if rest else len(counts),
-                    mode=max(modes, default=None) if known else None,
-                    modes=len(modes) if known else None,
-                    levels=[*counts],
-                )
-                unknown = ["levels", *(name for name, value in found if value is None)] if rest else []
-                result[place] = found, dict.fromkeys(unknown, lacking.get("levels", ""))
-        return result
+    def _path(self, start: int, goal: int, without: int) -> list[int]:
+        before, waiting = {start: start}, deque([start])
+        while waiting and goal not in before:
+            for node, edge in self._ways[here := waiting.popleft()]:
+                if edge != without and node not in before:
+                    before[node] = here
+                    waiting.append(node)
+        path = [goal] if goal in before else []
+        while path and path[-1] != start:
+            path.append(before[path[-1]])
+        return path
 
 
-def _verdict(screened: Screened, power: int) -> Flags:
-    """Where moments up to this power are withheld; for 0, where the values are too few or too alike."""
-    return (screened._by_power[power] if power else screened._solvable).astype(bool)
+def show_all(guard: Guard, tables: list[CountTable], draws: list[Floats]) -> list[Figures]:
+    """The first table is that of the sizes, which the others share."""
+    for margins_too in (False, True):
+        sizes = tables[0].show(guard, draws[0], None, margins_too)
+        pairs = zip(tables[1:], draws[1:], strict=True)
+        shown = [sizes, *(sizes and table.show(guard, its, sizes, margins_too) for table, its in pairs)]
+        if all(shown):
+            break
+    return [table.figures(guard) for table in shown if table]

@@ -1,132 +1,122 @@
-"""What a party lets out. Every rule says how the parties' values merge into the strictest."""
+"""What a party lets out."""
 
-import math
 import tomllib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictBool, StrictInt, ValidationError, field_validator
+from pydantic import Field, StrictInt, ValidationError
 
 from unpooled.protocol.errors import PolicyError, SettingsError, explain
 from unpooled.protocol.messages import Model
-from unpooled.protocol.requests import AnyRequest, Request
-from unpooled.protocol.terms import Edges
+from unpooled.protocol.requests import Request
 from unpooled_worker.sources.model import MAX_LABELS
 from unpooled_worker.sources.source import name_key
+from unpooled_worker.tables.agreement import Agreement
+from unpooled_worker.tables.schema import listed
 
-KINDS = tuple(request.model_fields["kind"].default for request in get_args(AnyRequest))
-
-
-@dataclass(frozen=True)
-class Strictest:
-    of: Callable[[list[Any]], Any]
-
-
-Minimum = Annotated[StrictInt, Field(ge=0, le=10**9), Strictest(max)]
-Permission = Annotated[StrictBool, Strictest(all)]
-DeclaredBins = dict[Annotated[str, AfterValidator(name_key)], Edges] | None
-
-
-def _common_bins(parties: list[DeclaredBins]) -> DeclaredBins:
-    """The edges that all declare. A party with None, as under `open`, accepts any."""
-    stated = [bins for bins in parties if bins is not None]
-    if not stated:
-        return None
-    common = {
-        name: tuple(edge for edge in edges if all(edge in bins.get(name, ()) for bins in stated))
-        for name, edges in stated[0].items()
-    }
-    return {name: edges for name, edges in common.items() if edges}
+Minimum = Annotated[StrictInt, Field(ge=0, le=10**9)]
+_RETIRED = (
+    "bins",
+    "boosting",
+    "fixed_roster",
+    "min_incomplete",
+    "min_rows",
+    "per_party",
+    "per_row",
+    "quantile_step",
+)
+_STRICT_IN_VERSION_1 = {"tail_rows": 11, "max_levels": 40}
+_OPEN = {
+    "min_parties": 1,
+    "min_count": 0,
+    "max_levels": MAX_LABELS,
+    "dominance": 1.0,
+    "rows_per_parameter": 0,
+}
 
 
 class Rules(Model):
     """The part of a policy that all parties apply. The defaults are `strict`."""
 
-    min_rows: Minimum = 11
+    base: Literal["strict", "open"] = "strict"
     min_parties: Minimum = 3
     min_count: Minimum = 11
-    tail_rows: Minimum = 11
-    max_levels: Annotated[StrictInt, Field(ge=0, le=MAX_LABELS), Strictest(min)] = 40
-    dominance: Annotated[float, Field(ge=0.1, le=1), Strictest(min)] = 0.85
-    quantile_step: Annotated[
-        StrictInt, Field(ge=0), Strictest(lambda steps: math.lcm(*filter(None, steps)) * any(steps))
-    ] = 5
-    per_row: Permission = False
-    per_party: Permission = False
-    min_incomplete: Minimum = 3
+    tail_rows: Minimum = 0
     rows_per_parameter: Minimum = 10
-    bins: Annotated[DeclaredBins, Strictest(_common_bins)] = Field(default_factory=dict)
-    boosting: Permission = False
+    max_levels: Annotated[StrictInt, Field(ge=0, le=MAX_LABELS)] = 100
+    dominance: Annotated[float, Field(ge=0.1, le=1)] = 0.85
 
     @classmethod
-    def strictest(cls, parties: Sequence["Rules"]) -> Self:
-        merged = {}
-        for name, rule in cls.model_fields.items():
-            (merge,) = (mark for mark in rule.metadata if isinstance(mark, Strictest))
-            merged[name] = merge.of([getattr(party, name) for party in parties])
-        return cls(**merged)
+    def strictest(cls, parties: Sequence["Rules"]) -> "Rules":
+        merge: Any = {"max_levels": min, "dominance": min}  # and "strict" comes after "open"
+        return Rules(
+            **{key: merge.get(key, max)(getattr(p, key) for p in parties) for key in Rules.model_fields}
+        )
 
+    @property
+    def least(self) -> int:
+        """People behind a figure. Without `min_count`, a filter or a bin could pick a tail of its own."""
+        return self.min_count if self.min_count > 1 else self.tail_rows
 
-_OPEN = {
-    "min_rows": 0,
-    "min_parties": 1,
-    "min_count": 0,
-    "tail_rows": 0,
-    "max_levels": MAX_LABELS,
-    "dominance": 1.0,
-    "quantile_step": 0,
-    "per_row": True,
-    "per_party": True,
-    "min_incomplete": 0,
-    "rows_per_parameter": 0,
-    "bins": None,
-    "boosting": True,
-    "fixed_roster": False,
-}
+    @property
+    def tail(self) -> int:
+        return max(self.min_count, self.tail_rows)
+
+    @property
+    def protect(self) -> bool:
+        """Whether any figure may be rounded or withheld."""
+        limited = self.dominance < 1 or self.max_levels < MAX_LABELS or self.rows_per_parameter > 0
+        return self.base == "strict" or self.tail > 1 or limited
 
 
 class Policy(Rules):
-    """With what only this party checks. A list that is left out allows all."""
+    """With what only this party checks. A list that is left out allows all, but trusts nobody."""
 
-    version: Literal[1] = 1
-    base: Literal["strict", "open"] = "strict"
-    fixed_roster: StrictBool = True
+    version: Literal[1, 2] = 2
+    trusted: tuple[str, ...] = ()
     parties: tuple[str, ...] | None = None
     analysts: tuple[str, ...] | None = None
     datasets: tuple[str, ...] | None = None
     requests: tuple[str, ...] | None = None
     columns: tuple[str, ...] | None = None
     closed_columns: tuple[str, ...] = ()
-
-    @field_validator("requests")
-    @classmethod
-    def _known_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
-        if unknown := set(kinds) - set(KINDS):
-            raise ValueError(f"{min(unknown)!r} is not one of {', '.join(KINDS)}")
-        return kinds
+    retired: dict[str, Any] = Field(default_factory=dict)  # keys of version 1, as the file has them
 
     @classmethod
-    def load(cls, setting: str) -> Self:
-        """`strict`, `open`, or the path of a TOML file."""
+    def load(cls, setting: str, kinds: Sequence[str]) -> Self:
+        """`strict`, `open`, or the path of a TOML file. `kinds` are those that its `requests` may list."""
         try:
-            named = setting.lower() in ("strict", "open")
-            stated = (
-                {"base": setting.lower()} if named else tomllib.loads(Path(setting).read_text("utf-8-sig"))
-            )
-            return cls.model_validate((_OPEN if stated.get("base") == "open" else {}) | stated)
+            if setting.lower() in ("strict", "open"):
+                return cls._of({"version": 2, "base": setting.lower()}, kinds)
+            return cls._of(tomllib.loads(Path(setting).read_text("utf-8-sig")), kinds)
         except ValidationError as error:
             fault = explain(error).replace("is not known here", "there is no such rule")
         except OSError as error:
             fault = f"expected strict, open or a TOML file ({error.strerror})"
-        except ValueError as error:
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             fault = f"not valid TOML in UTF-8 ({error})"
+        except ValueError as error:
+            fault = str(error)
         raise SettingsError(f"FEDERATED_POLICY: {setting}: {fault}")
+
+    @classmethod
+    def _of(cls, stated: dict[str, Any], kinds: Sequence[str]) -> Self:
+        version = stated.setdefault("version", 2 if "trusted" in stated else 1)
+        if version == 1 and "trusted" in stated:
+            raise ValueError("trusted: it needs version = 2")
+        if "retired" in stated:
+            raise ValueError("retired: there is no such rule")
+        retired = {key: stated.pop(key) for key in _RETIRED if key in stated}
+        base = _OPEN if stated.get("base") == "open" else _STRICT_IN_VERSION_1 if version == 1 else {}
+        policy = cls.model_validate(base | stated | {"retired": retired})
+        if unknown := set(policy.requests or ()) - set(kinds):
+            raise ValueError(f"requests: {min(unknown)!r} is not one of {', '.join(kinds)}")
+        return policy
 
     @property
     def rules(self) -> Rules:
-        return Rules(**{name: getattr(self, name) for name in Rules.model_fields})
+        return Rules.strictest([self])
 
     def closed(self, names: Sequence[str]) -> list[str]:
         allowed = None if self.columns is None else set(map(name_key, self.columns))
@@ -135,12 +125,49 @@ class Policy(Rules):
             n for n in names if name_key(n) in barred or (allowed is not None and name_key(n) not in allowed)
         ]
 
-    def admit(self, request: Request, analyst: str | None) -> None:
+    def names(self, analyst: str | None) -> bool:
+        return "*" in self.trusted or analyst in self.trusted
+
+    def trusts(self, analyst: str | None) -> bool:
+        return self.base == "open" or self.names(analyst)
+
+    def admit(self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None) -> None:
+        who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
         if self.analysts is not None and analyst not in self.analysts:
-            who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
             raise PolicyError(f"its policy does not serve {who} (analysts)")
-        if self.requests is not None and request.kind not in self.requests:
-            raise PolicyError(f"its policy does not allow {request.kind} requests (requests)")
-        for dataset in request.datasets:
+        if self.requests is not None and request.permission not in self.requests:
+            raise PolicyError(f"its policy does not allow {request.permission} requests (requests)")
+        for dataset in datasets:
             if self.datasets is not None and dataset not in self.datasets:
                 raise PolicyError(f"its policy does not open the dataset {dataset!r} (datasets)")
+        # Under `open`, nothing takes the place of a retired key that forbade a kind of request.
+        forbidden = self.retired.get({"boost": "boosting"}.get(request.kind, request.kind)) is False
+        if request.kind == "per_row" and (self.protect or forbidden):
+            raise PolicyError("its policy releases nothing per row; only `open` with no rules does")
+        if forbidden and not self.names(analyst) and self.base == "open":
+            raise PolicyError("its policy does not allow boosting (boosting)")
+        if not self.trusts(analyst) and (request.where or request.waive or not request.in_overview):
+            raise PolicyError(
+                f"its policy gives {who} only the overview: the schema, and describe, univar, histogram, "
+                "quantiles and aggregates of whole columns, with no where, by, bins or waive. For more, ask "
+                f'each party to put version = 2 and trusted = ["{analyst or "*"}"] in its policy file'
+            )
+
+    def parties_needed(self, analyst: str | None) -> int:
+        """A party that trusts the analyst by name has agreed to however few the parties are."""
+        return 0 if self.names(analyst) else self.min_parties
+
+
+def admit_parties(agreed: Agreement, needed: Sequence[int]) -> None:
+    """`needed` has each party's number."""
+    if agreed.split == "columns" or max(needed) <= 1:
+        return
+    if (fewest := agreed.columns.holders.sum(axis=0).min()) < max(needed):
+        strictest = [
+            party for party, count in zip(agreed.parties, needed, strict=True) if count == max(needed)
+        ]
+        raise PolicyError(
+            f"the policy of {listed(strictest)} needs {max(needed)} parties to hold rows of each column "
+            f"(min_parties), and there are {fewest}: {listed(agreed.parties)}. With fewer, it must trust "
+            "the analyst (trusted)"
+        )

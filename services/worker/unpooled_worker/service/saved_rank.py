@@ -5,8 +5,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from unpooled.protocol.messages import MAX_RANKS
 from unpooled.runtime import log
-from unpooled.settings import MAX_RANKS, Address
+from unpooled.settings import Address
 
 
 class SavedRank:

@@ -4,10 +4,11 @@ import threading
 from concurrent.futures import Future
 from functools import partial
 
+from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source
 from unpooled_worker.storage.cache import CachedSource
 from unpooled_worker.storage.engine import Engine
-from unpooled_worker.storage.shard import Shard, Watch
+from unpooled_worker.storage.shard import Shard
 
 from .settings import WorkerSettings
 

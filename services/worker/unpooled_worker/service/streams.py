@@ -15,7 +15,7 @@ from unpooled.runtime import log
 from unpooled.transport.collectives import BlockingGroup, Group
 from unpooled.transport.dial import Line, backoff
 from unpooled.transport.link import Link
-from unpooled_worker.storage.shard import Watch
+from unpooled_worker.pages import Watch
 
 MAX_REQUESTS = 16
 _PROGRESS_SECONDS = 0.25

@@ -13,24 +13,29 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge
 
+from unpooled.analyses.summaries import Summaries
 from unpooled.exact.pool import Offer
 from unpooled.protocol.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
 from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome, heads
-from unpooled.protocol.replies import Figures
 from unpooled.protocol.requests import Question
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, run_service
+from unpooled.security.envelopes import Statement
 from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
 from unpooled.transport.dial import backoff, dial
 from unpooled.transport.link import Link
-from unpooled_worker.disclosure.policy import Policy
+from unpooled_worker.disclosure.keeper import Keeper, PartyTerms
+from unpooled_worker.disclosure.state import PartyState, secret_at, write_whole
+from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source
 from unpooled_worker.storage.engine import Engine
-from unpooled_worker.storage.shard import Shard, Watch
+from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.schema import ShardSchema
 
 from . import audit, heartbeat
-from .gate import Gate, Note, analysis
+from .gate import Gate, Note
+from .kinds import analysis
+from .policy_file import PolicyFile
 from .saved_rank import SavedRank
 from .served import Served
 from .settings import WorkerSettings
@@ -39,7 +44,7 @@ from .streams import Attachment, RequestStreams
 _STOP_SECONDS = 2
 
 
-def check(settings: WorkerSettings) -> Policy:
+def check(settings: WorkerSettings) -> PolicyFile:
     """What can be found wrong before any connection is made."""
     for path in settings.data.values():
         Source.at(path, settings.split).files()
@@ -51,7 +56,7 @@ def check(settings: WorkerSettings) -> Policy:
         raise SettingsError(
             "FEDERATED_DASK_SCHEDULER: Dask is not installed; install unpooled's extra `dask`"
         )
-    return Policy.load(settings.policy)
+    return PolicyFile(settings.policy)
 
 
 def _engine(settings: WorkerSettings) -> Engine:
@@ -91,10 +96,11 @@ class Worker:
 
     def _open_gate(self, party: str) -> Gate:
         trail = audit.AuditLog(self._settings.audit_path or audit.default_path(party))
-        trail.start(party=party, policy=self._policy.model_dump(mode="json"))
+        trail.start(party=party, policy=self._policy.policy.model_dump(mode="json"))
         if self._settings.rank is None and not self._credentials:
             self._saved_rank = SavedRank(trail.path, self._settings.server_address)
-        self._gate = Gate(party, self._policy, trail, self.sources, lambda: self._credentials)
+        keeper = Keeper(PartyState(trail.path, party))
+        self._gate = Gate(party, self._policy, trail, keeper, self.sources, lambda: self._credentials)
         return self._gate
 
     async def run(self) -> None:
@@ -241,11 +247,27 @@ def serve(settings: WorkerSettings) -> None:
 def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
     """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
-    check(loaded)
+    if check(loaded).policy.protect and loaded.audit_path and loaded.party:
+        # Its state goes when it ends. With the secret in the cache, asking again gives the same figures.
+        secret = secret_at(loaded.cache_dir.expanduser() / "secret")
+        write_whole(PartyState(loaded.audit_path, loaded.party).folder / "secret", secret)
+        importlib.import_module("unpooled_worker.disclosure.overview")
     for kind in ("describe", "aggregate"):
         analysis(kind)
     importlib.import_module("unpooled_worker.sources.formats")
     heads()
-    for model in (Question, Signed, Offer, Note, ShardSchema, Figures, Hello, Call, Part):
+    for model in (
+        Question,
+        Signed,
+        Offer,
+        Note,
+        ShardSchema,
+        PartyTerms,
+        Summaries,
+        Statement,
+        Hello,
+        Call,
+        Part,
+    ):
         model.model_rebuild()
     return partial(serve, loaded)

@@ -13,7 +13,7 @@ from . import notation
 from .arrays import Floats, Integers, Mask, strings, to_arrow, to_numpy
 from .job import MAX_BLOCK_ROWS, MAX_DENSE_COLUMNS, Job, state
 from .labels import Labels
-from .model import Block, Column, Table
+from .model import Block, Column, Contents
 from .naming import Statements, column_names
 from .source import Source, name_key
 
@@ -115,7 +115,7 @@ class DenseTable:
             self._last = self._job, int(lines[-1]), values[:, -1].copy()
         self._store(values)
 
-    def finish(self, notes: dict[str, str]) -> Table:
+    def finish(self, notes: dict[str, str]) -> Contents:
         self._refuse_total()
         if self._filled:
             self._emit(Block(self._filled, self._block[:, : self._filled].copy()))
@@ -125,7 +125,7 @@ class DenseTable:
             # With neither name nor values, it is only a separator at the end of each line.
             if not (c.unnamed and c.holds == "nothing")
         ]
-        return Table(self.rows, columns, notes=notes)
+        return Contents(self.rows, columns, notes=notes)
 
     def _store(self, values: Floats) -> None:
         self.rows += values.shape[1]

@@ -8,7 +8,7 @@ from .delimited import read_delimited
 from .dense import DenseTable
 from .job import Job, state
 from .libsvm import LibsvmReader, looks_like_libsvm
-from .model import Block, Table
+from .model import Block, Contents
 from .source import Format, Source, sidecar
 from .sparse import SparseTable
 from .streams import COMPRESSIONS, head
@@ -73,7 +73,7 @@ class Assembly:
             reader = {"parquet": read_parquet, "arrow": read_arrow, "npy": read_npy}[form]
             reader(replace(job, unit="row"), self._dense)
 
-    def finish(self, notes: dict[str, str]) -> Table:
+    def finish(self, notes: dict[str, str]) -> Contents:
         if self._family == "libsvm":
             return self._libsvm.finish(notes)
         return self._sparse.finish(notes) if self._family == "coordinates" else self._dense.finish(notes)

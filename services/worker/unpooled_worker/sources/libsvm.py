@@ -14,7 +14,7 @@ from . import tokens
 from .arrays import Floats, Integers, Mask, to_arrow, to_numpy, where, words_of
 from .job import MAX_SPARSE_COLUMNS, Job, state
 from .labels import Labels
-from .model import Table
+from .model import Contents
 from .naming import column_names
 from .notation import is_number, missing_markers
 from .source import Source, name_key
@@ -68,7 +68,7 @@ class LibsvmReader:
                 if len(lines):
                     self._add(job, texts, lines)
 
-    def finish(self, notes: dict[str, str]) -> Table:
+    def finish(self, notes: dict[str, str]) -> Contents:
         table, names = self._table, self._source.names
         table.flush()
         columns = [table.column("label", _LABEL, False), table.column("qid", _QID, False)][
@@ -83,7 +83,7 @@ class LibsvmReader:
         ]
         notes["first index"] = str(self._base)
         kept = [column for column in columns if table.stated.keeps(column.name)]
-        return Table(table.rows, kept, sparse=True, open_ended=not names, notes=notes)
+        return Contents(table.rows, kept, sparse=True, open_ended=not names, notes=notes)
 
     def _mentioned(self, job: Job) -> dict[int, str]:
         """The columns that the source's statements may mean, by slot."""

@@ -37,7 +37,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class Contents:
     """What is known once the last block has been read."""
 
     rows: int

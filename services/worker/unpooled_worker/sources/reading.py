@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .job import Job
-from .model import Block, Table
+from .model import Block, Contents
 from .source import Source
 
 
@@ -14,7 +14,7 @@ def read(
     block_values: int,
     threads: int,
     progress: Callable[[float], None] = lambda share: None,
-) -> Table:
+) -> Contents:
     """Stream the source to `emit` in row order, in blocks of about `block_values` cells or entries.
 
     The result does not depend on `threads`. Both callbacks run on the caller's thread.

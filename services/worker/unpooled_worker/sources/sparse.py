@@ -7,7 +7,7 @@ import numpy as np
 
 from .arrays import Floats, Integers, Mask
 from .job import MAX_BLOCK_ROWS, MAX_SPARSE_COLUMNS, Job
-from .model import Block, Column, Table
+from .model import Block, Column, Contents
 from .naming import Statements, column_names
 from .notation import marker_values
 from .source import Source
@@ -85,11 +85,13 @@ class SparseTable:
         while self._emitted < self.rows:
             self._emit_block()
 
-    def finish(self, notes: dict[str, str]) -> Table:
+    def finish(self, notes: dict[str, str]) -> Contents:
         self.flush()
         numbered = self._source.names is None
         columns = [self.column(name, slot, numbered) for slot, name in enumerate(self._names or [])]
-        return Table(self.rows, [c for c in columns if self.stated.keeps(c.name)], sparse=True, notes=notes)
+        return Contents(
+            self.rows, [c for c in columns if self.stated.keeps(c.name)], sparse=True, notes=notes
+        )
 
     def column(self, name: str, slot: int, numbered: bool) -> Column:
         return Column(name, slot, "numbers" if self.rows else "nothing", self.stated.declared(name), numbered)

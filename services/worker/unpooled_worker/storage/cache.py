@@ -18,16 +18,17 @@ from pathlib import Path
 import filelock
 
 from unpooled.protocol.errors import DataError, StorageError
-from unpooled.runtime import VERSION
 from unpooled.settings import BUSY_SECONDS
+from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source
 
 from .engine import Engine, outcome
-from .page import Damaged, forget, stamp, write
+from .page_files import Damaged, forget, stamp, write
 from .scratch import sweep
-from .shard import MANIFEST, Shard, Watch, build, storing
+from .shard import MANIFEST, Shard, build, storing
 
-FORMAT = 1
+# Change it with anything that alters what a source's pages hold. Boosting checkpoints lie among them.
+FORMAT = 1, "0.1.0"
 _ATTEMPTS = 3
 _UNUSED_SECONDS = 14 * 86400
 _ORIGIN = "origin"  # holds the path of a source file; its time is that of the last use
@@ -103,7 +104,7 @@ class CachedSource:
         changed = max(times[2] for times in stamps.values())
         tick = 0.02 if changed % 10**9 else 2.0
         unsettled = min(tick, changed / 1e9 + tick - time.time())
-        return _digest(FORMAT, VERSION, self._page_values, stamps), unsettled
+        return _digest(*FORMAT, self._page_values, stamps), unsettled
 
     def _load(self) -> Shard:
         for _ in range(_ATTEMPTS):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from .page import forget
+from .page_files import forget
 
 
 @contextmanager

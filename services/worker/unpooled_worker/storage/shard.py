@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from unpooled.protocol.errors import StorageError
-from unpooled_worker.sources import Block, Column, Source, Table, read
+from unpooled_worker.aggregates.summary import Summary
+from unpooled_worker.pages import COLUMNS, Kind, Page, Watch
+from unpooled_worker.sources import Block, Column, Contents, Source, read
 
 from .engine import Engine
-from .kinds import COLUMNS, Kind, on_page
-from .page import Damaged, Page, fetch, write
-from .summary import Summary
+from .page_files import Damaged, fetch, load, path_of, write
 
 T = TypeVar("T")
-Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
 MANIFEST = "manifest"
 
 
@@ -32,7 +31,7 @@ def storing() -> Iterator[None]:
 
 
 def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary]:
-    return write(COLUMNS.path(folder, number), page), Summary.of(page)
+    return write(path_of(COLUMNS, folder, number), page), Summary.of(page)
 
 
 def build(
@@ -71,6 +70,12 @@ def build(
     return Page(0, table.rows, summary.arrays(), facts)
 
 
+def _on_page(
+    kind: Kind, folder: Path, number: int, keep: bool, function: Callable[..., T], *arguments: Any
+) -> T:
+    return function(load(kind, folder, number, keep), *arguments)
+
+
 @dataclass(eq=False)
 class Pages:
     """A folder of column pages, and what is derived from them."""
@@ -80,6 +85,7 @@ class Pages:
     summary: Summary
     engine: Engine
     repair: Callable[[Watch], None] | None = None  # writes the column pages again
+    passing: bool = False  # what is derived from them goes when the request ends
     fetches: Counter[str] = field(default_factory=Counter)
     _scanned: set[str] = field(default_factory=set)
 
@@ -91,6 +97,8 @@ class Pages:
         A `light` function touches little of a page, and costs less than handing it to a thread.
         """
         done, repaired = 0, False
+        # Another machine does not hear when passing pages go, and its mappings would hold their disk space.
+        keep = not (self.passing and self.engine.remote)
         text = "scanning" if kind.name in self._scanned else "preparing pages"
 
         def check() -> None:
@@ -98,12 +106,12 @@ class Pages:
 
         while done < self.count:
             calls: Iterator[tuple[Any, ...]] = (
-                (kind, self.folder, n, function, *arguments) for n in range(done, self.count)
+                (kind, self.folder, n, keep, function, *arguments) for n in range(done, self.count)
             )
             if not self.engine.remote and (self.count == 1 or (light and kind.name in self._scanned)):
-                results: Iterator[T] = (on_page(*call) for call in calls)
+                results: Iterator[T] = (_on_page(*call) for call in calls)
             else:
-                results = self.engine.map(on_page, calls, check)
+                results = self.engine.map(_on_page, calls, check)
             try:
                 with storing():
                     for result in results:
@@ -122,7 +130,7 @@ class Pages:
 @dataclass(frozen=True, eq=False)
 class Shard:
     source: Source
-    table: Table
+    table: Contents
     version: str  # a digest of the content
     pages: Pages
 
@@ -132,7 +140,7 @@ class Shard:
         table = manifest.facts["table"]
         return cls(
             source,
-            Table(**table | {"columns": [Column(**column) for column in table["columns"]]}),
+            Contents(**table | {"columns": [Column(**column) for column in table["columns"]]}),
             manifest.facts["version"],
             Pages(folder, manifest.facts["pages"], Summary.stored_in(manifest), engine),
         )

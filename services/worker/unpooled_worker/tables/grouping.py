@@ -1,4 +1,4 @@
-"""The cells that `where` and `by` cut the pooled rows into, and the groups that those cells make up."""
+"""The groups that `by` cuts the pooled rows into."""
 
 import math
 from collections.abc import Sequence
@@ -9,166 +9,123 @@ import numpy as np
 
 from unpooled.protocol.errors import LimitError, PolicyError, UsageError
 from unpooled.protocol.terms import MAX_GROUPS, PARTY, Label, Term
-from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.values import ColumnValues
-from unpooled_worker.disclosure.columns import Flags
+from unpooled_worker.arrays import Integers
+from unpooled_worker.pages import Page
 
-from .factors import Factor, factor, require_rows, too_few
-from .partition import Partition
+from .coding import ALL_ROWS, Coder, Factor, Partition, slot_of, stated_factors
+from .rows import Rows
 from .schema import listed
-from .table import Job
 
-MAX_CELLS = 100_000
-MAX_BAGS = 50_000
-OWN_FIGURES = "it would show one party's own figures, which needs that party's permission (per_party)"
-LACKED = f"one party has no values, so with the figures of all rows {OWN_FIGURES}"
+MAX_COMBINATIONS = 100_000
+MAX_RUNS = 50_000
 
 
-def held_alone(own: Integers, pooled: Integers) -> Flags:
-    return np.asarray((own == pooled) & (own > 0))
+@dataclass(frozen=True)
+class Counted:
+    """A column's levels in order, and after them those whose labels too few people have."""
+
+    factor: Factor
+    counts: Integers
 
 
-def leaves_party_out(job: Job, own_kept: Integers | int, own_left: Integers | int, left: Integers) -> Flags:
-    """Whether the rows left out are this party's, and few others'. The rest then gives its own figures."""
-    return np.asarray((own_kept == 0) & (own_left > 0) & (left - own_left < max(job.rules.min_count, 1)))
+def counted_levels(rows: Rows, columns: Integers, most: int) -> list[Counted | None]:
+    """None for a column with over `most` levels."""
+    if not len(columns):
+        return []
+    limits = np.full(len(columns), most)
+    levels = Profile(rows.values(columns, once=True), rows.table.pool, 0, limits).levels
+    counts = np.zeros(levels.starts[-1], np.int64)
+    counts[levels.levels] = levels.counts
+    labels = levels.reveal((counts >= rows.table.limits.min_people) & ~levels.too_many[levels.columns])
+    found: list[Counted | None] = []
+    for at, column in enumerate(columns.tolist()):
+        first, stop = levels.starts[at : at + 2].tolist()
+        order = levels.in_order(at, labels)
+        order += sorted({*range(stop - first)} - {*order}, key=counts[first:stop].__getitem__)
+        values, numbers = levels.held_of(at)
+        coder = Coder.listing(len(order) + 1, values, np.argsort(order)[numbers], 0)
+        factor = Factor(
+            column, rows.table.columns.names[column], coder, [labels.get(first + n) for n in order]
+        )
+        found.append(None if levels.too_many[at] else Counted(factor, counts[first:stop][order]))
+    return found
 
 
-def _marks_party(own: Integers, pooled: Integers) -> bool:
-    """Given a column's counts with missing last: whether it is constant here, or has a level only here."""
-    constant = own.any() and (own[:-1] > 0).sum() < min(2, int((pooled[:-1] > 0).sum()))
-    return bool(constant or held_alone(own, pooled)[:-1].any())
+def factors(rows: Rows, terms: Sequence[Term]) -> list[Factor]:
+    """All of them in the same few rounds."""
+    table, most = rows.table, min(rows.table.limits.max_levels, MAX_GROUPS)
+    plain = [term.is_plain and term.column != PARTY for term in terms]
+    stated = iter(stated_factors(table, [term for term, flag in zip(terms, plain, strict=True) if not flag]))
+    columns = [table.column_of(term) for term, flag in zip(terms, plain, strict=True) if flag]
+    counted, found = iter(counted_levels(rows, np.array(columns, np.int64), most)), []
+    for term, flag in zip(terms, plain, strict=True):
+        if not flag:
+            found.append(next(stated))
+        elif levels := next(counted):
+            found.append(levels.factor)
+        elif most < MAX_GROUPS:
+            raise PolicyError(
+                f"the column {term.column!r} has over {most} levels (max_levels); cut it into bins"
+            )
+        else:
+            raise LimitError(
+                f"the column {term.column!r} has more levels than the limit of {most:,}; cut it into bins"
+            )
+    return found
 
 
-def objected(job: Job, marked: Sequence[bool] | Flags) -> Flags:
-    """For each flag, whether a party raises it that has not allowed its own figures to be shown."""
-    if job.rules.per_party or len(job.data.agreed.parties) == 1:
-        return np.zeros(len(marked), np.bool_)
-    return job.pool.any(np.array(marked, np.bool_) & (not job.data.agreed.per_party))
+def _count(page: Page, partition: Partition) -> Integers:
+    return np.bincount(partition.of(page), minlength=partition.size)
 
 
 @dataclass(frozen=True)
 class Grouping:
-    job: Job
-    cells: Partition  # only those with rows
-    own: Integers  # this party's rows in each cell
-    sizes: Integers  # the pooled rows
-    group_of: Integers  # for each cell, or -1
-    crossed: bool  # the cells come from more than one column
+    """The parts are the groups and, if they are wanted, the rows that lack a value of `by`."""
+
+    rows: Rows
     titles: list[str]
-    keys: list[tuple[Label, ...]]
+    labels: list[tuple[Label | None, ...]]  # by group
+    partition: Partition
+    own: Integers  # this party's rows in each part
+    sizes: Integers  # the pooled rows in each part, and last in all
 
     @classmethod
-    def of(cls, job: Job, where: Sequence[Term], by: Sequence[Term], required: Sequence[int] = ()) -> Self:
-        """Refuses cells that the rules do not allow. A row that lacks a value of `by` is in no group."""
-        require_rows(job, "picking or grouping rows")
-        factors = [factor(job, term) for term in (*where, *by)]
-        shape, names = [f.coder.size for f in factors], [*dict.fromkeys(repr(f.name) for f in factors)]
-        if (count := math.prod(shape)) > MAX_CELLS:
-            raise LimitError(f"{listed(names)} have more combinations than the limit of {MAX_CELLS:,}")
-        every = Partition([f.coder for f in factors], required, np.arange(count), count)
-        own = every.count(job)[:, 0]
-        sizes = job.pool.sum(own)
-        if ((sizes > 0) & (sizes < job.rules.min_count)).any():
-            raise too_few(job, listed(names))
-
-        occupied = np.flatnonzero(sizes)
-        own, sizes, codes = own[occupied], sizes[occupied], np.unravel_index(occupied, shape)
-        labels, ranks = zip(*map(_ranks, factors, codes), strict=True)
-        for found, its_codes in zip(factors, codes, strict=True):
-            _check_labels(found, its_codes)
-        kept = np.ones(len(occupied), np.bool_)
-        for at, (its_labels, rank) in enumerate(zip(labels, ranks, strict=True)):
-            kept &= np.array([*(at >= len(where) or label == "yes" for label in its_labels), False])[rank]
-        rows = np.array([kept, *ranks[len(where) :]]).T[kept]
-        distinct, groups = np.unique(rows, axis=0, return_inverse=True)
-        if len(distinct) > MAX_GROUPS:
-            raise LimitError(f"{listed(names)} make more groups than the limit of {MAX_GROUPS:,}")
-        group_of, cell_of = np.full(len(kept), -1), np.full(count, -1)
-        group_of[kept], cell_of[occupied] = groups, np.arange(len(kept))
-        keys = [
-            tuple(its[at] for its, at in zip(labels[len(where) :], row[1:], strict=True)) for row in distinct
-        ]
-        titles = [found.term.title(found.name) for found in factors[len(where) :]]
-        if by and not keys:
-            raise UsageError(f"no row meets the conditions and has a value in {listed(names)}")
-
-        marked = [
-            found.name == PARTY
-            or any(
-                _marks_party(*(np.bincount(key, part, size) for part in (own, sizes)))
-                for key, size in ((code, found.coder.size), (rank, len(its_labels) + 1))
-            )
-            for found, code, rank, its_labels in zip(factors, codes, ranks, labels, strict=True)
-        ]
-        # A cell that is not asked for follows from the others and their margin.
-        stated = np.all([code < size - 1 for code, size in zip(codes, shape, strict=True)], axis=0)
-        marked.append(bool(held_alone(own, sizes)[stated].any()))
-        for at in np.flatnonzero(objected(job, marked)).tolist():
-            if at == len(factors) and len(names) > 1:
-                raise PolicyError(f"{listed(names)}: a combination is at one party alone: {OWN_FIGURES}")
-            culprit = repr(factors[at].name) if at < len(factors) else listed(names)
-            if culprit == repr(PARTY):
-                raise PolicyError(f"{PARTY}: {OWN_FIGURES}")
-            raise PolicyError(
-                f"{culprit} is constant within a party, or has a level at one alone: {OWN_FIGURES}"
-            )
-        return cls(
-            job, every.merged(cell_of, len(kept)), own, sizes, group_of, len(names) > 1, titles, keys or [()]
+    def of(cls, rows: Rows, by: Sequence[Term], with_rest: bool) -> Self:
+        if not by:
+            return cls(rows, [], [], ALL_ROWS, np.zeros(0, np.int64), np.array([rows.count]))
+        rows.table.require_rows("grouping rows")
+        found, names = factors(rows, by), listed(dict.fromkeys(repr(term.column) for term in by))
+        coders, shape = (
+            [(slot_of(rows.slots, f.column), f.coder) for f in found],
+            [f.coder.size for f in found],
         )
+        if (count := math.prod(shape)) > MAX_COMBINATIONS:
+            raise LimitError(f"{names} have more combinations than the limit of {MAX_COMBINATIONS:,}")
+        own = sum(rows.map(_count, Partition(coders, np.arange(count), count)), np.zeros(count, np.int64))
+        sizes, codes = rows.table.pool.sum(own), np.array(np.unravel_index(np.arange(count), shape))
+        groups = np.flatnonzero((sizes > 0) & (np.subtract(shape, 1) > codes.T).all(axis=1))
+        if len(groups) > MAX_GROUPS:
+            raise LimitError(f"{names} make more groups than the limit of {MAX_GROUPS:,}")
+        if not len(groups) and not 0 < sizes.sum() < rows.table.limits.min_people:
+            raise UsageError(f"no row meets the conditions and has a value in {names}")
+        with_rest = with_rest and bool(sizes[groups].sum() < sizes.sum())
+        parts, size = np.full(count, len(groups) if with_rest else -1), len(groups) + with_rest
+        parts[groups] = np.arange(len(groups))
+        own, pooled = (np.bincount(parts + 1, n, size + 1)[1:].astype(np.int64) for n in (own, sizes))
+        labels = [
+            tuple(f.labels[code] for f, code in zip(found, its, strict=True)) for its in codes.T[groups]
+        ]
+        titles = [factor.title for factor in found]
+        return cls(rows, titles, labels, Partition(coders, parts, size), own, np.append(pooled, sizes.sum()))
 
-    def per_group(self, counts: Integers) -> Integers:
-        """From counts with a row for each cell."""
-        totals = np.zeros((len(self.keys) + 1, *counts.shape[1:]), np.int64)
-        np.add.at(totals, self.group_of, counts)
-        return totals[:-1]
-
-    def share(self, block: Flags) -> tuple[Flags, Flags]:
-        """For each group, whether it holds some of these cells, and whether all of them."""
-        held = self.per_group(block.astype(np.int64))
-        return held > 0, held == block.sum()
-
-    def widened(self, block: Flags, counts: Integers) -> Flags:
-        """With the smallest other cell. Crossed cells all go, or their margins would show a part."""
-        others, wider = np.flatnonzero(~block & (counts > 0)), block.copy()
-        wider[others if self.crossed else others[np.argsort(counts[others], kind="stable")[:1]]] = True
-        return wider
-
-    def rare_block(self, table: Integers, undivided: bool = False) -> tuple[Flags, Flags]:
-        """For counts by cell and level: the cells to keep together, and the groups to withhold."""
-
-        def rare(counts: Integers) -> Flags:
-            return np.asarray(((counts > 0) & (counts < self.job.rules.min_count)).any(axis=-1))
-
-        block, counts = rare(table), table.sum(axis=1)
-        if block.any() and (self.crossed or undivided):
-            block = counts > 0
-        while (unsafe := rare(table[block].sum(axis=0))) and block.sum() < np.count_nonzero(counts):
-            block = self.widened(block, counts)
-        some, whole = self.share(block)
-        return block, some & (unsafe | ~whole)
-
-    def bags(self, columns: Integers, part_of: Integers, parts: int) -> ColumnValues:
-        """The columns' values in each of some unions of cells."""
-        if parts > 1 and parts * len(columns) > MAX_BAGS:
+    def values(self, columns: Integers, overall: bool) -> ColumnValues:
+        """Without groups, all the rows are the only part."""
+        if not self.titles:
+            return self.rows.values(columns)
+        if (groups := len(self.labels)) > 1 and groups * len(columns) > MAX_RUNS:
             raise LimitError(
-                f"{parts:,} groups times {len(columns):,} columns is past the limit of {MAX_BAGS:,}"
+                f"{groups:,} groups times {len(columns):,} columns is past the limit of {MAX_RUNS:,}"
             )
-        rows = np.bincount(part_of + 1, self.own, parts + 1)[1:].astype(np.int64)
-        return self.cells.merged(part_of, parts).bags(self.job, columns, rows)
-
-
-def _ranks(found: Factor, codes: Integers) -> tuple[list[Label], Integers]:
-    """The term's groups in order, and each cell's place among them. Missing comes after the last."""
-    groups = [found.term.group(value) for value in found.values]
-    order = {group: place for place, group in enumerate(sorted(set(groups)))}
-    return [label for _, label in order], np.array([*(order[group] for group in groups), len(order)])[codes]
-
-
-def _check_labels(found: Factor, codes: Integers) -> None:
-    """A misspelt label would otherwise pick no rows, unnoticed."""
-    present = {[*found.values, None][code] for code in np.unique(codes).tolist()}
-    for place, label in enumerate(found.term.levels or (), 1):
-        if isinstance(label, str) and label not in present:
-            raise UsageError(
-                f"label {place} of the condition on {found.name!r} is in no row; check its spelling"
-            )
+        return self.rows.values_by(columns, self.partition, self.own, overall)

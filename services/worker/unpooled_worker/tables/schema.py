@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from unpooled.lazy import lazy
 from unpooled.protocol.errors import DataError, UsageError
 from unpooled.protocol.messages import Model
-from unpooled_worker.disclosure.policy import Rules
-from unpooled_worker.sources import Source, Table
+from unpooled_worker.sources import Contents, Source
 from unpooled_worker.sources.source import Split, name_key
 
 Type = Literal["scale", "nominal", "ordinal"]
@@ -27,7 +26,7 @@ class ShardSchema(Model):
     """What a party tells the others, sealed, about its shard. In a split by rows it hides their number."""
 
     split: Split
-    rules: Rules
+    terms: str  # what the release step needs of this party
     names: list[str]
     holds: list[Literal["numbers", "text", "nothing"]]
     declared: list[Type | None]
@@ -39,10 +38,10 @@ class ShardSchema(Model):
     column_range: Range | None
 
     @classmethod
-    def of(cls, source: Source, table: Table, rules: Rules) -> Self:
+    def of(cls, source: Source, table: Contents, terms: str) -> Self:
         return cls(
             split=source.split,
-            rules=rules,
+            terms=terms,
             names=[column.name for column in table.columns],
             holds=[column.holds for column in table.columns],
             declared=[column.declared for column in table.columns],

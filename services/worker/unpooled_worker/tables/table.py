@@ -1,75 +1,89 @@
-"""What an analysis works with, and the two steps that every analysis has."""
+"""A dataset as one request sees it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool, Pool
-from unpooled.protocol.errors import PolicyError
-from unpooled.protocol.messages import Model
-from unpooled.protocol.replies import Reply
-from unpooled.protocol.requests import Request
-from unpooled_worker.disclosure.policy import Rules
-from unpooled_worker.storage.kinds import Kind
-from unpooled_worker.storage.shard import Shard, Watch
+from unpooled.protocol.errors import LimitError, PolicyError, UsageError
+from unpooled.protocol.terms import PARTY, Term
+from unpooled_worker.arrays import Integers
+from unpooled_worker.pages import Watch
+from unpooled_worker.sources.model import MAX_LABELS
+from unpooled_worker.storage.checkpoints import Checkpoints
+from unpooled_worker.storage.shard import Shard
 
 from .agreement import Agreement
-
-R = TypeVar("R", bound=Request)
-Cleared = TypeVar("Cleared")
-T = TypeVar("T")
+from .schema import Columns
 
 
 @dataclass(frozen=True)
-class Data:
-    """One version of a dataset, for the length of a request."""
+class Limits:
+    """What an algorithm that adapts to the data is told beforehand. The defaults are no limits."""
 
+    min_people: int = 0  # behind a label or a term
+    min_tail: int = 0  # on each side of a cut
+    max_levels: int = MAX_LABELS
+    people_per_parameter: int = 0
+    watched_levels: int = 0  # the release step looks at the levels of a numeric column with up to so many
+    keyed: bool = False  # it needs the rows' keys
+
+
+@dataclass(frozen=True)
+class Table:
+    """One version of a dataset, and which of its rows are asked about. `Rows.of` gives those."""
+
+    name: str
     agreed: Agreement
     shard: Shard
-    watch: Watch
-
-    def map(self, kind: Kind, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
-        return self.shard.pages.map(kind, function, *arguments, watch=self.watch)
-
-    def require_open(self, columns: NDArray[np.int64]) -> None:
-        """For a result that mixes these columns, and so cannot leave one out."""
-        for column in columns[self.agreed.closed[columns] != ""]:
-            name = self.agreed.columns.names[column]
-            raise PolicyError(f"{name!r}: {self.agreed.closed[column]}; name the columns to use")
-
-
-@dataclass(frozen=True)
-class Job:
+    where: Sequence[Term]
+    limits: Limits
     pool: MaskedPool
-    datasets: dict[str, Data]  # in the order of the request's `datasets`
+    watch: Watch
     record: Callable[..., None]  # logs an event and its facts: first, for any figure that progress will show
-    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the request ends
+    cleanup: ExitStack  # closed when the request ends
+    others: "dict[str, Table]" = field(default_factory=dict)  # the request's other datasets
 
     @property
-    def data(self) -> Data:
-        return next(iter(self.datasets.values()))
+    def columns(self) -> Columns:
+        return self.agreed.columns
 
     @property
-    def rules(self) -> Rules:
-        return self.data.agreed.rules
+    def party(self) -> str:
+        return self.agreed.parties[self.pool.group.rank]
 
     @property
     def column_pool(self) -> Pool:
         """Those who hold parts of one column: in a split by columns, this party alone."""
-        return Pool() if self.data.agreed.split == "columns" else self.pool
+        return Pool() if self.agreed.split == "columns" else self.pool
 
+    def require_rows(self, what: str) -> None:
+        if (split := self.agreed.split) != "rows":
+            raise UsageError(f"{what} needs data that is split by rows, and this is split by {split}")
 
-@dataclass(frozen=True)
-class Analysis(Generic[R, Cleared]):
-    """The same straight-line code at every party.
+    def require_open(self, columns: Integers) -> Integers:
+        """For a result that mixes these columns, and so cannot leave one out."""
+        for column in columns[self.agreed.closed[columns] != ""]:
+            name = self.columns.names[column]
+            raise PolicyError(f"{name!r}: {self.agreed.closed[column]}; name the columns to use")
+        return columns
 
-    `screen` applies the rules: it refuses the request, or returns what has been cleared. `compute`
-    can only be called with that.
-    """
+    def column_of(self, term: Term) -> int:
+        """-1 for the party."""
+        return -1 if term.column == PARTY else int(self.require_open(self.columns.find([term.column]))[0])
 
-    screen: Callable[[R, Job], Cleared]
-    compute: Callable[[R, Job, Cleared], Reply[Model]]
+    def scale_columns(self, names: Sequence[str] | None, most: int) -> Integers:
+        """Those named, or all that are of type scale."""
+        asked = np.flatnonzero(~self.columns.categorical) if names is None else self.columns.find(names)
+        if len(asked) > most:
+            raise LimitError(
+                f"{len(asked):,} columns are past the limit of {most:,}; name the columns to use"
+            )
+        return asked
+
+    def checkpoints(self, *settings: str) -> Checkpoints:
+        """Of the run with these settings, on these versions of every party's data."""
+        versions = [self.shard.version, *(other.shard.version for other in self.others.values())]
+        return Checkpoints(self.pool, self.shard.pages.folder, self.party, versions, settings)

@@ -3,39 +3,19 @@
 import hashlib
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.lazy import lazy
-from unpooled.protocol.replies import Label
-from unpooled_worker.aggregates.sorted_scan import Floats, Integers
+from unpooled_worker.arrays import Arrays, Integers, owners, starts_of
 from unpooled_worker.compiled import kernel
-from unpooled_worker.storage.kinds import Arrays, Kind, owners, starts_of
-from unpooled_worker.storage.page import Page, forget
+from unpooled_worker.pages import Kind, Page
+from unpooled_worker.tables.coding import Coder
 
-from .scratch import INDEX
-
+INDEX = "gradient-index"
 _FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Coding:
-    """Which category each of a party's stored values is: a number, or its own code for a text."""
-
-    values: Floats  # ascending
-    categories: Integers
-
-    @classmethod
-    def of(cls, categories: list[Label], own_labels: list[str] | None) -> Self:
-        """`own_labels` is None for a column of numbers."""
-        if own_labels is None:
-            return cls(np.array(categories, float), np.arange(len(categories)))
-        numbers = {label: number for number, label in enumerate(categories)}
-        known = [code for code, label in enumerate(own_labels) if label in numbers]
-        return cls(np.array(known, float), np.array([numbers[own_labels[code]] for code in known], np.int64))
 
 
 @dataclass(frozen=True)
@@ -105,16 +85,16 @@ class Index:
     Both have `counts`, of the rows in each cell.
     """
 
-    def __init__(self, bins: FeatureBins, slots: Integers, codings: dict[int, Coding], folder: Path) -> None:
-        self.bins, self._slots, self._folder = bins, slots, folder
+    def __init__(self, bins: FeatureBins, slots: Integers, coders: dict[int, Coder]) -> None:
+        self.bins, self._slots = bins, slots
         sizes = np.diff(bins.cut_starts)
-        sizes[[*codings]] = [len(coding.values) for coding in codings.values()]
+        sizes[[*coders]] = [len(coder.listed[0]) for coder in coders.values()]
         starts = starts_of(sizes)
         edges, categories = np.zeros(starts[-1]), np.zeros(starts[-1], np.int64)
         edges[~bins.categorical[owners(starts)]] = bins.cuts
-        for feature, coding in codings.items():
+        for feature, coder in coders.items():
             own = slice(*starts[feature : feature + 2])
-            edges[own], categories[own] = coding.values, coding.categories
+            edges[own], categories[own] = coder.listed
         self._tables = edges, starts, categories, bins.categorical
 
         zeros, each = np.zeros(len(slots), np.uint16), np.arange(len(slots))
@@ -129,8 +109,6 @@ class Index:
         return Kind(f"{INDEX}-{digest.hexdigest()[:24]}", partial(Index._derive, self))
 
     def _derive(self, page: Page) -> Arrays:
-        if not page.first_row:  # a Dask worker is told in no other way that older indexes are gone
-            forget(self._folder)
         begins, ends = page.bounds(self._slots)
         starts, cells = self.bins.starts[:-1], self.bins.starts[-1]
         places = starts_of(ends - begins if page.sparse else np.full(len(begins), page.rows))

@@ -8,17 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import Pool
-from unpooled_worker.aggregates.sorted_scan import Integers
-from unpooled_worker.compiled import inline, kernel
-from unpooled_worker.storage.kinds import COLUMNS, SORTED, SORTED_WITH_ROWS, starts_of
-from unpooled_worker.storage.page import Page
-from unpooled_worker.tables.table import Data
+from unpooled_worker.aggregates.search import Runs, refine
+from unpooled_worker.aggregates.sorted_scan import (
+    NARROW_BITS,
+    NARROW_ZERO,
+    count_digits,
+    narrow_keys,
+    narrow_values,
+)
+from unpooled_worker.arrays import Flags, Integers, starts_of
+from unpooled_worker.pages import SORTED, SORTED_WITH_ROWS, Page
+from unpooled_worker.tables.rows import Rows
 
-from .refine import KEY_BITS, LARGEST, ZERO, Runs, keys_of, refine, values_of
 from .scratch import Scratch
 
-Flags = NDArray[np.bool_]
-_KEYS = (1 << KEY_BITS) - 1
+_KEYS = (1 << NARROW_BITS) - 1
 _WEIGHT_BITS = 44  # of all the rows' weights, so that those of many columns can be added up
 _BYTES_A_BIN = 1 << 13  # what a search holds at its widest
 _MAX_AT_ONCE = 1 << 16
@@ -36,46 +40,11 @@ class Hessians:
             return np.asarray(-(-rows.gradients[..., 1].sum(axis=0) >> max(self.bits - _WEIGHT_BITS, 0)))
 
 
-@inline
-def _reach(values: Any, begin: int, end: int, key: int) -> int:
-    """The first place whose value, as a finite float32, has at least this key."""
-    while begin < end:
-        middle = (begin + end) // 2
-        bits = np.int64(np.float32(min(max(values[middle], -LARGEST), LARGEST)).view(np.int32))
-        if (-bits if bits < 0 else ZERO + bits) < key:
-            begin = middle + 1
-        else:
-            end = middle
-    return begin
-
-
-@kernel("f8[:] i4[:] i8[:] i8[:] i8[:] i8[:] i8 !i8[:::]")
-def _tally(
-    values: Any, rows: Any, weights: Any, begins: Any, ends: Any, firsts: Any, shift: int, sums: Any
-) -> None:
-    digits = sums.shape[1]
-    for run, first in enumerate(firsts):
-        at = _reach(values, begins[run], ends[run], first)
-        end = _reach(values, at, ends[run], first + (digits << shift))
-        for digit in range(digits):
-            stop = _reach(values, at, end, first + (digit + 1 << shift))
-            sums[run, digit, 0] = stop - at
-            if sums.shape[2] > 1:
-                weight = 0
-                for row in rows[at:stop]:
-                    weight += weights[row]
-                sums[run, digit, 1] = weight
-            at = stop
-
-
 def _count(
     page: Page, slots: Integers, firsts: Integers, shift: int, digits: int, hessians: Hessians | None
-) -> Integers:
-    sums = np.zeros((len(slots), digits, 2 if hessians else 1), np.int64)
-    weights = hessians.of(page) if hessians else np.zeros(0, np.int64)
-    rows = page.arrays.get("indices", np.zeros(0, np.int32))
-    _tally(page.values, rows, weights, *page.bounds(slots), firsts, shift, sums)
-    return sums
+) -> NDArray[Any]:
+    weights = [starts_of(hessians.of(page)[page.arrays["indices"]])] if hessians else []
+    return count_digits(page, slots, firsts, shift, digits, True, *weights)
 
 
 def _present(page: Page, slots: Integers, hessians: Hessians | None) -> Integers:
@@ -97,7 +66,7 @@ def _ends(runs: Runs) -> Flags:
 
 @dataclass(frozen=True)
 class CutFinder:
-    data: Data
+    rows: Rows
     pool: Pool
     max_bin: int
     least: int  # rows in a bin; above 1, no cut is a value that fewer rows have
@@ -112,24 +81,22 @@ class CutFinder:
         return np.concatenate(cuts), np.concatenate(sizes)
 
     def _cut(self, slots: Integers, hessians: Hessians | None) -> tuple[NDArray[np.float32], Integers]:
-        most = [self.data.agreed.rows, *([2 << min(hessians.bits, _WEIGHT_BITS)] if hessians else [])]
+        most = [self.rows.count, *([2 << min(hessians.bits, _WEIGHT_BITS)] if hessians else [])]
         zeros = np.zeros((len(slots), len(most)), np.int64)
 
         def count(places: Integers, shift: int, digits: int) -> Integers:
-            groups, firsts = places >> KEY_BITS, places & _KEYS
+            groups, firsts = places >> NARROW_BITS, places & _KEYS
             kind = SORTED_WITH_ROWS if hessians else SORTED
             sums = np.zeros((len(places), digits, len(most)), np.int64)
-            for part in self.data.map(kind, _count, slots[groups], firsts, shift, digits, hessians):
+            for part in self.rows.map(_count, slots[groups], firsts, shift, digits, hessians, kind=kind):
                 sums += part
-            near = np.flatnonzero((firsts <= ZERO) & (firsts + (digits << shift) > ZERO))
-            sums[near, ZERO - firsts[near] >> shift] += zeros[groups[near]]
+            near = np.flatnonzero((firsts <= NARROW_ZERO) & (firsts + (digits << shift) > NARROW_ZERO))
+            sums[near, NARROW_ZERO - firsts[near] >> shift] += zeros[groups[near]]
             return sums
 
         # Sorted pages leave the zeros out.
-        present = self.data.map(
-            COLUMNS, _present, np.full_like(slots, -1) if self.sparse else slots, hessians
-        )
-        zeros += sum(present) - count(np.arange(len(slots)) << KEY_BITS, KEY_BITS, 1)[:, 0]
+        present = self.rows.map(_present, np.full_like(slots, -1) if self.sparse else slots, hessians)
+        zeros += sum(present, zeros * 0) - count(np.arange(len(slots)) << NARROW_BITS, NARROW_BITS, 1)[:, 0]
 
         def search(choose: Callable[[Runs], Flags], digit_bits: int) -> Runs:
             return refine(
@@ -142,7 +109,8 @@ class CutFinder:
             )
 
         # As in XGBoost, the bins share out what lies between the two extremes, which may hold most rows.
-        runs = search(lambda runs: np.logical_or(*_ends(runs)), 8)
+        # With a minimum, wider digits make up for the round that checks the cuts.
+        runs = search(lambda runs: np.logical_or(*_ends(runs)), 8 if self.least <= 1 else 12)
         margins = np.zeros((2, len(slots)), np.int64)
         for margin, end in zip(margins, _ends(runs), strict=True):
             margin[runs.groups[end]] = runs.sums[end, -1]
@@ -150,9 +118,9 @@ class CutFinder:
         at = np.flatnonzero(self._marked(runs, margins) & ~_ends(runs)[0])
         # The greatest value gets a bin of its own only if one is left.
         at = at[np.arange(len(at)) - runs.groups[at].searchsorted(runs.groups[at]) < self.max_bin - 1]
-        cuts = values_of(runs.places[at] & _KEYS)
+        cuts = narrow_values(runs.places[at] & _KEYS)
         if self.least > 1:
-            at, cuts = self._guarded(
+            at, cuts = self._between_runs(
                 runs, at, lambda places: self.pool.sum(count(places, 0, 1)[:, 0, 0].copy())
             )
         return cuts, np.bincount(runs.groups[at], minlength=len(slots))
@@ -167,15 +135,15 @@ class CutFinder:
         marked[before.searchsorted(ranks, "right") - 1] = True
         return np.asarray(marked)
 
-    def _guarded(
+    def _between_runs(
         self, runs: Runs, at: Integers, holders: Callable[[Integers], Integers]
     ) -> tuple[Integers, NDArray[np.float32]]:
         """Cuts between the runs instead of at values, with enough rows on both sides of each."""
         groups = runs.groups
         last = runs.places[at - 1] + (1 << runs.shifts[at - 1]) - 1
-        low, high = values_of(last & _KEYS), values_of(runs.places[at] & _KEYS)
+        low, high = narrow_values(last & _KEYS), narrow_values(runs.places[at] & _KEYS)
         cuts = np.where(last + 1 < runs.places[at], (low.astype(float) + high) / 2, low).astype(np.float32)
-        held = holders((groups[at] << KEY_BITS) + keys_of(cuts))
+        held = holders((groups[at] << NARROW_BITS) + narrow_keys(cuts))
         before, starts = starts_of(runs.sums[:, 0]), runs.starts
         floors, ceilings = before[starts[groups[at]]], before[starts[groups[at] + 1]]
         below = before[at] - held

@@ -6,14 +6,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.analyses.boost import Boost
 from unpooled.protocol.errors import DataError
-from unpooled.protocol.requests import Boost
-from unpooled_worker.aggregates.sorted_scan import Floats, Integers
+from unpooled_worker.aggregates.sorted_scan import LARGEST_FLOAT32
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.hashing import hashed
 
 from .bins import Index
 from .gradients import DIVERGED
-from .refine import LARGEST
 from .scan import Routes
 from .splits import Splits, Terms, weights_of
 
@@ -86,16 +86,18 @@ class Forest:
         # With no bin on the left, a split only sets missing values apart.
         rights = np.flatnonzero(self.sides)
         left = np.where(categorical, 0, rights[rights.searchsorted(offsets)] - offsets)
-        thresholds = np.where(categorical, 0, -LARGEST)
+        thresholds = np.where(categorical, 0, -LARGEST_FLOAT32)
         thresholds[left > 0] = bins.cuts[(bins.cut_starts[features] + left - 1)[left > 0]]
         default_left = self.sides[offsets + index.missing[features]] == 0
-        gains = self.gains[own].clip(max=LARGEST)  # they are only reported
+        gains = self.gains[own].clip(max=LARGEST_FLOAT32)  # they are only reported
         nodes[splits, :5] = np.array([features, thresholds, default_left, self.weights[own], gains]).T
         ends = offsets + bins.sizes[features] - 1
         runs = zip(offsets[categorical], ends[categorical], strict=True)
         return nodes, [np.flatnonzero(self.sides[start:end]).tolist() for start, end in runs]
 
-    def sample(self, nodes: Integers, features: int, request: Boost, rounds: int) -> NDArray[np.bool_]:
+    def sample(
+        self, nodes: Integers, features: int, request: Boost, rounds: int, by_tree: bool = False
+    ) -> NDArray[np.bool_]:
         """The features that these nodes, of one depth, may split on. Hashes make it free of their order."""
         allowed, paths = np.ones((len(nodes), features), np.bool_), self.paths[nodes]
         draws = (
@@ -103,7 +105,7 @@ class Forest:
             (request.colsample_bylevel, 0 * paths - int(paths[0]).bit_length()),
             (request.colsample_bynode, paths),
         )
-        for share, salt in draws:
+        for share, salt in draws[: 1 if by_tree else None]:
             if share < 1:
                 lots = hashed(request.seed, rounds, self.trees[nodes, None], salt[:, None], range(features))
                 ranks = np.where(allowed, lots >> 1, 1 << 63).argsort(kind="stable").argsort()

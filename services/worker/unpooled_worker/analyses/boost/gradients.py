@@ -1,19 +1,16 @@
-"""The objectives' gradients, as integers.
+"""The objectives' gradients, as integers. Every processor gives the same bits."""
 
-Only +, -, * and / are used, in a fixed order, so every processor and vector lane gives the same bits.
-"""
-
-import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from unpooled.analyses.boost import Boost
 from unpooled.protocol.errors import DataError
-from unpooled.protocol.requests import Boost
-from unpooled_worker.aggregates.sorted_scan import Integers
-from unpooled_worker.compiled import inline, kernel
-from unpooled_worker.storage.page import Page
+from unpooled_worker.aggregates.elementary import exp
+from unpooled_worker.arrays import Integers
+from unpooled_worker.compiled import kernel
+from unpooled_worker.pages import Page
 
 from .scratch import Scratch
 
@@ -26,8 +23,6 @@ LOSSES = {
     "count:poisson": POISSON,
 }
 DIVERGED = "training has left the range of float32; lower learning_rate"
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(9, -1, -1))
-_LOG_2 = 0.6931471805599453
 _EXPONENTS, _BIAS = 256, 126  # a float32 with the exponent e is below 2 ** (e - _BIAS)
 _SUM_BITS = 61
 _SLACK_BITS = 2  # of precision, that a round may lack before its gradients are computed again
@@ -58,16 +53,6 @@ class Scale:
         return bool((needed.tops <= self.tops).all() and (self.units <= needed.units + _SLACK_BITS).all())
 
 
-@inline
-def _exp(x: float) -> float:
-    x = min(max(x, -700.0), 700.0)
-    twos = np.floor(x * (1 / _LOG_2) + 0.5)
-    rest, total = x - twos * _LOG_2, 0.0
-    for term in _TAYLOR:
-        total = total * rest + term
-    return total * np.int64(np.int64(np.int32(twos)) + 1023 << 52).view(np.float64)
-
-
 @kernel("i8 f8 f8 f4[::] f4[:] f8[:] f8[:] !i8[:::] !i8[::]")
 def _differentiate(
     loss: int,
@@ -81,7 +66,7 @@ def _differentiate(
     exponents: Any,
 ) -> None:
     first, second = np.empty(_RUN, np.float32), np.empty(_RUN, np.float32)
-    peaks, totals, damping = np.empty(_RUN), np.empty(_RUN), _exp(step)
+    peaks, totals, damping = np.empty(_RUN), np.empty(_RUN), exp(step)
     factor_1, factor_2, limit_1, limit_2 = factors[0], factors[1], limits[0], limits[1]
     for start in range(0, len(labels), _RUN):
         y = labels[start : start + _RUN]
@@ -92,7 +77,7 @@ def _differentiate(
                     peaks[at] = max(peaks[at], margin)
             for group in range(len(margins)):
                 for at, margin in enumerate(margins[group, start : start + _RUN]):
-                    totals[at] += _exp(margin - peaks[at])
+                    totals[at] += exp(margin - peaks[at])
         for group in range(len(margins)):
             x, pairs = margins[group, start : start + _RUN], gradients[group, start : start + _RUN]
             if loss == SQUARED:
@@ -100,15 +85,15 @@ def _differentiate(
                     first[at], second[at] = x[at] - y[at], 1.0
             elif loss == LOGISTIC:
                 for at in range(len(y)):
-                    p, weight = 1 / (1 + _exp(-np.float64(x[at]))), positive_weight if y[at] else 1.0
+                    p, weight = 1 / (1 + exp(-np.float64(x[at]))), positive_weight if y[at] else 1.0
                     first[at], second[at] = (p - y[at]) * weight, max(p * (1 - p), 1e-16) * weight
             elif loss == SOFTMAX:
                 for at in range(len(y)):
-                    p = _exp(x[at] - peaks[at]) / totals[at]
+                    p = exp(x[at] - peaks[at]) / totals[at]
                     first[at], second[at] = p - (y[at] == group), max(2 * p * (1 - p), 1e-16)
             else:
                 for at in range(len(y)):
-                    mean = _exp(np.float64(x[at]))
+                    mean = exp(np.float64(x[at]))
                     first[at], second[at] = mean - y[at], mean * damping
             for at in range(len(y)):
                 exponents[0, np.uint32(np.float32(first[at]).view(np.uint32) >> 23 & 255)] += 1

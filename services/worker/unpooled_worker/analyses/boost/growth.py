@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from unpooled.analyses.boost import Boost
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol.errors import LimitError
-from unpooled.protocol.requests import Boost
-from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.arrays import Integers
 
 from .forest import Forest
 from .gradients import Scale
@@ -81,8 +81,7 @@ class Growth:
 
     def _of_roots(self, roots: Integers, extra: Integers) -> tuple[Integers, Integers]:
         # Sampling by tree alone: a feature that it leaves out is never sent.
-        by_tree = self._request.model_copy(update={"colsample_bylevel": 1, "colsample_bynode": 1})
-        used = self.forest.sample(roots, len(self._bins.sizes), by_tree, self._rounds)
+        used = self.forest.sample(roots, len(self._bins.sizes), self._request, self._rounds, by_tree=True)
         rows = self._counts * np.pad(
             used.repeat(self._bins.sizes, axis=1), [(0, 0), (0, 1)], constant_values=1
         )

@@ -7,14 +7,15 @@ import numpy as np
 
 from unpooled.exact.fixed import LIMB_BITS, Fixed, limb_range, ratio
 from unpooled.exact.pool import Pool
-from unpooled.protocol.requests import Metric
-from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.aggregates.elementary import exp, log, log_one_plus
+from unpooled_worker.aggregates.powers import sum_powers
+from unpooled_worker.aggregates.search import Runs, refine
+from unpooled_worker.aggregates.sorted_scan import narrow_keys
+from unpooled_worker.arrays import Integers
 from unpooled_worker.compiled import kernel
-from unpooled_worker.storage.page import Page
-from unpooled_worker.storage.powers import sum_powers
+from unpooled_worker.pages import Page
 
 from .gradients import LOGISTIC, POISSON, SOFTMAX
-from .refine import Runs, keys_of, refine
 from .sample import Sample
 from .scratch import Scratch
 
@@ -26,20 +27,18 @@ _MAX_SPLIT_RUNS = 1 << 15
 def _losses(loss: int, squared: bool, margins: Any, labels: Any, losses: Any) -> None:
     for row in range(len(labels)):
         x, y = np.float64(margins[0, row]), np.float64(labels[row])
-        mean = (
-            math.exp(min(x, 300.0)) if loss == POISSON else 1 / (1 + math.exp(-x)) if loss == LOGISTIC else x
-        )
+        mean = exp(min(x, 300.0)) if loss == POISSON else 1 / (1 + exp(-x)) if loss == LOGISTIC else x
         if squared:
             losses[row] = (mean - y) ** 2
         elif loss == LOGISTIC:
-            losses[row] = max(x, 0.0) - x * y + math.log1p(math.exp(-abs(x)))
+            losses[row] = max(x, 0.0) - x * y + log_one_plus(exp(-abs(x)))
         elif loss == SOFTMAX:
             total = 0.0
             for margin in margins[:, row]:
                 x = max(x, margin)
             for margin in margins[:, row]:
-                total += math.exp(margin - x)
-            losses[row] = math.log(total) + x - margins[int(y), row]
+                total += exp(margin - x)
+            losses[row] = log(total) + x - margins[int(y), row]
         else:
             losses[row] = math.lgamma(y + 1) + mean - x * y
 
@@ -55,7 +54,7 @@ def _count_scores(
     page: Page, scratch: Scratch, rounds: int, firsts: Integers, shift: int, digits: int
 ) -> Integers:
     with scratch.rows(page) as rows:
-        keys, labels = keys_of(rows.margins[rounds % 2, 0]), rows.labels.astype(np.int64)
+        keys, labels = narrow_keys(rows.margins[rounds % 2, 0]), rows.labels.astype(np.int64)
     runs = firsts.searchsorted(keys, "right") - 1
     steps = keys - firsts[runs] >> shift
     cells = (2 * (runs * digits + steps) + labels)[(runs >= 0) & (steps < digits)]
@@ -73,15 +72,15 @@ def _auc(sample: Sample, pool: Pool, rounds: int, least: int) -> float:
         pairs = runs.sums.prod(axis=1, dtype=float) * (runs.sums.sum(axis=1) >= least)
         return pairs > np.sort(np.append(0, pairs))[-_MAX_SPLIT_RUNS:][0]
 
-    negative, positive = refine(pool, count, 1, [sample.data.agreed.rows] * 2, mixed).sums.T.astype(object)
+    negative, positive = refine(pool, count, 1, [sample.rows.count] * 2, mixed).sums.T.astype(object)
     wins = (positive * (2 * negative.cumsum() - negative)).sum()
     return ratio(wins, 2 * negative.sum() * positive.sum())
 
 
-def measure(metric: Metric, sample: Sample, pool: Pool, loss: int, rounds: int, least: int) -> float:
+def measure(metric: str, sample: Sample, pool: Pool, loss: int, rounds: int, least: int) -> float:
     if metric == "auc":
         return _auc(sample, pool, rounds, least)
     own = sum(sample.scan(_sum_losses, rounds, loss, metric == "rmse"), Fixed.zeros(1))
     _, (total,) = pool.sum_exact(np.zeros(0, np.int64), [own], [_ANY_SUM])
-    mean = ratio(total.integers()[0], sample.data.agreed.rows, LIMB_BITS * total.low)
+    mean = ratio(total.integers()[0], sample.rows.count, LIMB_BITS * total.low)
     return math.sqrt(mean) if metric == "rmse" else mean

@@ -1,4 +1,4 @@
-"""What is checked and settled before any training: the policy, the features, the label and its classes."""
+"""What is checked and settled before any training: the features, the label and its classes."""
 
 import json
 import math
@@ -8,18 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.analyses.boost import MAX_CLASSES, Boost
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
-from unpooled.protocol.replies import Label
-from unpooled.protocol.requests import MAX_CLASSES, Boost
-from unpooled_worker.aggregates.sorted_scan import Integers
-from unpooled_worker.aggregates.values import ColumnValues
-from unpooled_worker.disclosure.columns import Screened
+from unpooled.protocol.figures import Figures, Withheld
+from unpooled.protocol.terms import Label
+from unpooled_worker.aggregates.summary import MISSING, NEGATIVE
+from unpooled_worker.arrays import Integers
+from unpooled_worker.findings import Release, Wanted
 from unpooled_worker.sources.source import name_key
-from unpooled_worker.storage.summary import MISSING, NEGATIVE
+from unpooled_worker.tables.coding import Coder
+from unpooled_worker.tables.grouping import counted_levels
+from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.schema import ALL_ZERO, listed
-from unpooled_worker.tables.table import Data, Job
+from unpooled_worker.tables.table import Table
 
-from .bins import Coding
 from .gradients import LOGISTIC, LOSSES, POISSON, SOFTMAX, SQUARED
 
 MAX_CATEGORIES = 4096
@@ -31,11 +33,11 @@ _NUMBERED = re.compile(r"c(0|[1-9]\d{0,7})")
 class Reading:
     """Where this party finds the features and the label in one dataset."""
 
-    data: Data
+    rows: Rows
     slots: Integers
-    codings: dict[int, Coding]  # by feature
+    coders: dict[int, Coder]  # by feature
     label: int
-    classes: Coding | None  # for a label of text
+    classes: Coder | None  # for a label of text
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Plan:
     categories: dict[int, list[Label]]  # by feature
     withheld: dict[str, str]
     classes: list[Label]
+    label: Figures  # the released figure that the base score follows from
     base_score: NDArray[np.float32]  # as XGBoost stores it: a probability, a mean, or each class's margin
     sparse: bool
     least: int  # rows in a bin or a leaf
@@ -54,34 +57,32 @@ class Plan:
     readings: list[Reading]  # for training, then for validation
 
 
-def screen(request: Boost, job: Job) -> Plan:
-    if not job.rules.boosting:
-        raise PolicyError(
-            f"the policy does not allow boosting at {listed(job.data.agreed.against_boosting)}, since a "
-            "large ensemble can memorise a small table; a party allows it with `boosting = true` in a TOML "
-            "file named by FEDERATED_POLICY, and all must"
-        )
-    for name, data in job.datasets.items():
-        if data.agreed.split != "rows":
+def make_plan(request: Boost, table: Table, release: Release) -> Plan:
+    tables = [table, *table.others.values()]
+    for each in tables:
+        if each.agreed.split != "rows":
             raise UsageError(
-                f"boosting needs data split by rows, and {name!r} is split by {data.agreed.split}"
+                f"boosting needs data split by rows, and {each.name!r} is split by {each.agreed.split}"
             )
-        if not data.agreed.rows:
-            raise DataError(f"the dataset {name!r} has no rows")
-    data, columns, table = job.data, job.data.agreed.columns, job.data.shard.table
-    own = [table.sparse and table.rows > 0, table.open_ended, data.shard.pages.engine.memory_limit]
-    sparse, open_ended, memory = zip(*map(json.loads, job.pool.share(json.dumps(own).encode())), strict=True)
-
+    columns, shard = table.columns, table.shard
+    own = [
+        shard.table.sparse and shard.table.rows > 0,
+        shard.table.open_ended,
+        shard.pages.engine.memory_limit,
+    ]
+    sparse, open_ended, memory = zip(
+        *map(json.loads, table.pool.share(json.dumps(own).encode())), strict=True
+    )
     (label,), chosen = columns.find([request.label]), columns.find(request.columns)
     if request.columns is None and any(open_ended):
         chosen = chosen[[columns.names[column] != "qid" for column in chosen]]
     if not len(chosen := chosen[chosen != label]):
         raise UsageError(f"there is no column to learn from, beside the label {request.label!r}")
-    data.require_open(np.append(chosen, label))
-    classes, base_score = _screen_label(request, job, data, None)
+    rows = Rows.of(table, table.require_open(np.append(chosen, label)))
+    classes, base_score, released = _label(request, rows, release, None)
     nominal = columns.text | (np.array(columns.types) == "nominal")
     nominal[columns.find(request.nominal)] = True
-    levels, withheld = _categories(job, chosen[nominal[chosen]])
+    levels, withheld = _categories(rows, chosen[nominal[chosen]])
     # XGBoost cannot read a data frame's column that has no categories.
     if not len(chosen := np.array([c for c in chosen.tolist() if levels.get(c, True)], np.int64)):
         for name, reason in withheld.items():
@@ -96,11 +97,11 @@ def screen(request: Boost, job: Job) -> Plan:
             numbers = [int(name[1:]) for name in features]
             width = 1 + max(int(name[1:]) for name in filter(_NUMBERED.fullmatch, columns.names))
 
-    samples = [data]
-    if request.validation:
-        samples.append(job.datasets[request.validation])
-        _screen_label(request, job, samples[1], classes)
     text = columns.text[chosen]
+    readings = [_reading(request, table, features, text, categories, classes, rows)]
+    for validation in tables[1:]:
+        readings.append(_reading(request, validation, features, text, categories, classes))
+        _label(request, readings[1].rows, release, classes)
     return Plan(
         features,
         numbers,
@@ -109,53 +110,45 @@ def screen(request: Boost, job: Job) -> Plan:
         categories,
         withheld,
         classes,
+        released,
         np.array(base_score, np.float32),
         any(sparse),
-        max(job.rules.min_count, job.rules.tail_rows),
+        table.limits.min_tail,
         min(memory),
-        [_reading(request, sample, features, text, categories, classes) for sample in samples],
+        readings,
     )
 
 
-def _screened(job: Job, data: Data, columns: Integers, highest: int, most_levels: int) -> Screened:
-    rules = job.rules.model_copy(update={"max_levels": min(job.rules.max_levels, most_levels)})
-    return Screened(
-        ColumnValues.of(data, columns), job.pool, rules, highest, np.full(len(columns), most_levels > 0)
-    )
-
-
-def _is_policy(job: Job, most_levels: int) -> bool:
-    """Whether it is the policy that withholds levels, and not their number."""
-    return job.rules.min_count > 1 or job.rules.max_levels < most_levels
-
-
-def _categories(job: Job, nominal: Integers) -> tuple[dict[int, list[Label]], dict[str, str]]:
-    """By column, the levels that a description would show. Any other counts as missing."""
-    categories: dict[int, list[Label]] = {}
-    withheld = {}
-    found = _screened(job, job.data, nominal, 0, MAX_CATEGORIES).categories() if len(nominal) else {}
-    for at, (figures, lacking) in found.items():
-        name = job.data.agreed.columns.names[nominal[at]]
-        categories[int(nominal[at])] = [level for level, _ in figures.levels or []]
-        if reason := lacking.get("levels"):
-            if not _is_policy(job, MAX_CATEGORIES):
+def _categories(rows: Rows, nominal: Integers) -> tuple[dict[int, list[Label]], dict[str, str]]:
+    """By column, the levels whose labels may be shown. Any other counts as missing."""
+    limits, categories, withheld = rows.table.limits, {}, {}
+    most = min(limits.max_levels, MAX_CATEGORIES)
+    for column, found in zip(nominal.tolist(), counted_levels(rows, nominal, most), strict=True):
+        name, labels = rows.table.columns.names[column], found.factor.labels if found else []
+        categories[column] = [label for label in labels if label is not None]
+        if not found:
+            withheld[name] = f"it has over {most:,} levels, like names or free text"
+            if most == MAX_CATEGORIES:
                 raise LimitError(
-                    f"the column {name!r} cannot be a feature: {reason}; name the columns to use"
+                    f"the column {name!r} cannot be a feature: {withheld[name]}; name the columns to use"
                 )
-            withheld[name] = reason
+        elif None in labels:
+            withheld[name] = f"a level that fewer than {limits.min_people} people have is not listed"
     return categories, withheld
 
 
-def _screen_label(
-    request: Boost, job: Job, data: Data, known: list[Label] | None
-) -> tuple[list[Label], list[float]]:
-    """The classes and the base score. For validation, `known` has the training data's classes."""
-    loss, agreed = LOSSES[request.objective], data.agreed
+def _label(
+    request: Boost, rows: Rows, release: Release, known: list[Label] | None
+) -> tuple[list[Label], list[float], Figures]:
+    """The classes, the base score and what that follows from. `known` has the classes of the training."""
+    loss, table = LOSSES[request.objective], rows.table
+    if not rows.count:
+        raise DataError(
+            f"the dataset {table.name!r} has no rows" + " that meet the conditions" * bool(table.where)
+        )
     what = f"the label {request.label!r}" + ("" if known is None else f" of {request.validation!r}")
-    column = agreed.columns.find([request.label])
-    data.require_open(column)
-    party, text = agreed.parties[job.pool.group.rank], agreed.columns.text[column[0]]
-    own = data.shard.pages.summary.take(agreed.slots[column], 0)
+    column = table.columns.find([request.label])
+    party, text, own = table.party, table.columns.text[column[0]], rows.summary(column)
     if own.counts[MISSING, 0]:
         raise DataError(f"{party}: {what} is missing in some rows; leave those rows out")
 
@@ -166,35 +159,41 @@ def _screen_label(
             raise DataError(f"{party}: {what} has a value that is infinite or past {LARGEST_LABEL:g} in size")
         if loss == POISSON and own.counts[NEGATIVE, 0]:
             raise DataError(f"{party}: {what} has a negative value, which {request.objective} cannot fit")
-        # A model gives the label's mean away, and a metric its variance.
-        screened = _screened(job, data, column, 1 if known is None else 2, 0)
-        figure = screened.moment("mean" if known is None else "variance")
-        if figure.withheld[0]:
-            told = "a model would show the mean" if known is None else "a metric would show the variance"
-            raise PolicyError(f"{told} of {what}, which the policy withholds: {figure.reasons[0]}")
-        if loss == POISSON and known is None and not np.float32(figure.values[0]):
+        # Leaves and metrics hold the label's spread, so the trees wait for the release of that.
+        figures = release.summaries(table, Wanted(column, ["mean", "std"])).figures.reshape(2)
+        for cell in figures.cells():
+            if isinstance(cell, Withheld):
+                raise PolicyError(f"a model would show the mean and variance of {what}, but {cell.reason}")
+        if loss == POISSON and known is None and not np.float32(figures.values[0]):
             raise DataError(f"{what} is 0 in every row, which {request.objective} cannot fit")
-        return [], [figure.values[0]]
-
-    figures, lacking = _screened(job, data, column, 0, MAX_CLASSES).categories()[0]
-    if reason := lacking.get("levels"):
-        fault = PolicyError if _is_policy(job, MAX_CLASSES) else DataError
-        raise fault(f"{what} cannot give the classes for {request.objective}: {reason}")
-    counts = {level: count or 0 for level, count in figures.levels or []}
+        return [], [figures.values[0]], figures[0]
+    (found,) = counted_levels(rows, column, most := min(table.limits.max_levels, MAX_CLASSES))
+    if not found:
+        fault = DataError if most == MAX_CLASSES else PolicyError
+        raise fault(f"{what} cannot give the classes for {request.objective}: it has over {most:,} levels")
+    counts = {
+        level: n for level, n in zip(found.factor.labels, found.counts, strict=True) if level is not None
+    }
+    if len(counts) < len(found.counts):
+        raise PolicyError(
+            f"a class of {what} would give away a count below {table.limits.min_people}; "
+            "pick the rows of the other classes with `where`"
+        )
     classes = known or _classes(request, what, list(counts))
     if not counts.keys() <= set(classes):
         raise DataError(f"{what} has a class that the training data lacks; are they spelt alike?")
     if len(counts) < 2 and (known is None or "auc" in request.metrics):
         raise DataError(f"{what} has only one class")
-    shares = np.array([counts.get(level, 0) for level in classes]) / agreed.rows
+    shares = np.array([counts.get(level, 0) for level in classes]) / rows.count
+    released = release.within_limits(0)
     if loss == SOFTMAX:
         logs = [math.log(share + 1e-6) for share in shares]
-        return classes, [log - math.fsum(logs) / len(logs) for log in logs]
+        return classes, [log - math.fsum(logs) / len(logs) for log in logs], released
     share = shares[1]
     if request.scale_pos_weight != 1:  # XGBoost then starts with one Newton step from even odds
         share *= request.scale_pos_weight / (share * request.scale_pos_weight + shares[0])
         share = 1 / (1 + math.exp(2 - 4 * share))
-    return classes, [min(max(share, 1e-6), 1 - 1e-6)]
+    return classes, [min(max(share, 1e-6), 1 - 1e-6)], released
 
 
 def _classes(request: Boost, what: str, levels: list[Label]) -> list[Label]:
@@ -211,37 +210,38 @@ def _classes(request: Boost, what: str, levels: list[Label]) -> list[Label]:
 
 def _reading(
     request: Boost,
-    data: Data,
+    table: Table,
     features: list[str],
     text: NDArray[np.bool_],
     categories: dict[int, list[Label]],
     classes: list[Label],
+    rows: Rows | None = None,
 ) -> Reading:
-    agreed, where = data.agreed, f"the validation dataset {request.validation!r}"
+    agreed, where = table.agreed, f"the validation dataset {request.validation!r}"
     places = {name_key(name): place for place, name in enumerate(agreed.columns.names)}
     columns = np.array([places.get(name_key(name), -1) for name in features])
-    table, there = data.shard.table, columns >= 0
+    own, there = table.shard.table, columns >= 0
     lacking = [features[at] for at in np.flatnonzero(~there)]
-    if lacking and table.rows and not (table.open_ended and all(map(_NUMBERED.fullmatch, lacking))):
+    if lacking and own.rows and not (own.open_ended and all(map(_NUMBERED.fullmatch, lacking))):
         raise DataError(f"{where} lacks the column {listed(map(repr, lacking))}")
-    data.require_open(columns[there])
-    slots = np.where(there, agreed.slots[columns], ALL_ZERO)
-    numbers = {column.slot for column in table.columns if column.holds == "numbers"}
+    (label,) = agreed.columns.find([request.label])
+    rows = rows or Rows.of(table, table.require_open(np.append(columns[there], label)))
+    numbers = {column.slot for column in own.columns if column.holds == "numbers"}
     for at in np.flatnonzero(there & (agreed.columns.text[columns] != text)):
-        if not text[at] or slots[at] in numbers:  # a column with no value at all fits either
+        if not text[at] or agreed.slots[columns[at]] in numbers:  # a column with no value at all fits either
             raise DataError(f"{where} and the training data disagree on whether {features[at]!r} holds text")
 
-    def coding(levels: list[Label], column: int, is_text: bool) -> Coding:
+    def coder(levels: list[Label], column: int, is_text: bool) -> Coder:
         labels = agreed.labels[column] if column >= 0 else []
         if is_text and labels is None and levels:
             raise LimitError(f"the column {agreed.columns.names[column]!r} of {where} has too many levels")
-        return Coding.of(levels, (labels or []) if is_text else None)
+        codes = {level: code for code, level in enumerate(levels)}
+        return Coder.of_labels(len(levels) + 1, codes, (labels or []) if is_text else None, len(levels))
 
-    (label,) = agreed.columns.find([request.label])
     return Reading(
-        data,
-        slots,
-        {at: coding(levels, columns[at], text[at]) for at, levels in categories.items()},
-        int(agreed.slots[label]),
-        coding(classes, label, True) if agreed.columns.text[label] else None,
+        rows,
+        np.where(there, rows.slots[columns], ALL_ZERO),
+        {at: coder(levels, columns[at], text[at]) for at, levels in categories.items()},
+        int(rows.slots[label]),
+        coder(classes, label, True) if agreed.columns.text[label] else None,
     )

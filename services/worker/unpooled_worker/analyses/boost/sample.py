@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled_worker.storage.kinds import COLUMNS
-from unpooled_worker.storage.page import Page
+from unpooled_worker.pages import Page
+from unpooled_worker.tables.coding import Coder
 
-from .bins import Coding, FeatureBins, Index
+from .bins import INDEX, FeatureBins, Index
 from .forest import Forest
 from .plan import Reading
 from .scan import add_leaves
@@ -18,13 +18,11 @@ from .scratch import Scratch
 T = TypeVar("T")
 
 
-def _start(
-    page: Page, scratch: Scratch, slot: int, classes: Coding | None, base: NDArray[np.float32]
-) -> None:
+def _start(page: Page, scratch: Scratch, slot: int, classes: Coder | None, base: NDArray[np.float32]) -> None:
     labels = page.column(slot)
-    scratch.create(page)
+    scratch.store.create(page)
     with scratch.rows(page) as rows:
-        rows.labels[:] = classes.categories[classes.values.searchsorted(labels)] if classes else labels
+        rows.labels[:] = classes.of(labels) if classes else labels
         rows.margins[0] = base[:, None]
 
 
@@ -32,21 +30,19 @@ class Sample:
     index: Index
 
     def __init__(self, reading: Reading, scratch: Scratch, base: NDArray[np.float32]) -> None:
-        self.reading, self.data, self.scratch = reading, reading.data, scratch
-        engine = self.data.shard.pages.engine
+        self.reading, self.rows, self.scratch = reading, reading.rows, scratch
+        engine = self.rows.pages.engine
         self.in_turn = engine.threads == 1 and not engine.remote  # then a page waits for the one before
-        list(self.data.map(COLUMNS, _start, scratch, reading.label, reading.classes, base))
+        list(self.rows.map(_start, scratch, reading.label, reading.classes, base))
 
     def rebin(self, bins: FeatureBins) -> None:
-        self.index = Index(bins, self.reading.slots, self.reading.codings, self.data.shard.pages.folder)
+        self.index = Index(bins, self.reading.slots, self.reading.coders)
         self._kind = self.index.kind
-        self.scratch.keep_only(self._kind.name)
+        self.scratch.store.keep_only(self._kind, INDEX)
 
     def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """Over the gradient index pages."""
-        return self.data.shard.pages.map(
-            self._kind, function, *arguments, watch=self.data.watch, light=self.in_turn
-        )
+        return self.rows.map(function, *arguments, kind=self._kind, light=self.in_turn)
 
     def scan(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """The same, for a function that takes the scratch after the page."""

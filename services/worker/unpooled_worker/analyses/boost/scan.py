@@ -9,9 +9,9 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from unpooled_worker.aggregates.sorted_scan import Integers
+from unpooled_worker.arrays import Integers
 from unpooled_worker.compiled import inline, kernel
-from unpooled_worker.storage.page import Page
+from unpooled_worker.pages import Page
 
 from .scratch import Scratch
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled_worker.aggregates.sorted_scan import Floats, Integers
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.compiled import inline, kernel
 
 from .bins import FeatureBins

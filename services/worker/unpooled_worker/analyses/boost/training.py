@@ -6,23 +6,22 @@ from dataclasses import fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.analyses.boost_reply import Ensemble
-from unpooled.protocol.replies import Reply
-from unpooled.protocol.requests import Boost
-from unpooled_worker.aggregates.sorted_scan import Floats, Integers
-from unpooled_worker.storage.kinds import COLUMNS, Arrays
-from unpooled_worker.tables.table import Analysis, Job
+from unpooled.analyses.boost import Boost
+from unpooled.analyses.xgboost_json import Ensemble
+from unpooled_worker.arrays import Arrays, Floats, Integers
+from unpooled_worker.findings import Release
+from unpooled_worker.tables.table import Table
 
 from .bins import FeatureBins, cell_counts
-from .checkpoints import Checkpoints
 from .cuts import CutFinder, Hessians
 from .forest import Forest
 from .gradients import LOGISTIC, LOSSES, POISSON, SQUARED, Scale, differentiate
 from .growth import Growth, nodes_at_once
 from .metrics import measure
-from .plan import Plan, screen
+from .plan import Plan
+from .run_name import run_name
 from .sample import Sample
-from .scratch import scratch_for
+from .scratch import Scratch
 
 # Bits that the median gradient keeps: fewer only where both the rows and the bytes on the wire are many.
 _FINE, _COARSE, _FEW_ROWS, _FEW_CELLS = 24, 8, 1 << 16, 2048
@@ -37,8 +36,8 @@ def base_margins(request: Boost, scores: NDArray[np.float32]) -> NDArray[np.floa
 
 
 class Training:
-    def __init__(self, request: Boost, job: Job, plan: Plan) -> None:
-        self._request, self._job, self._plan, self._pool = request, job, plan, job.pool
+    def __init__(self, request: Boost, table: Table, plan: Plan) -> None:
+        self._request, self._table, self._plan, self._pool = request, table, plan, table.pool
         self._approx, self._status = request.tree_method == "approx", "finding cut points"
         self._trees: list[tuple[Floats, list[list[int]]]] = []  # by round
         self._history: list[list[float]] = []
@@ -46,21 +45,22 @@ class Training:
         self._scale: Scale | None = None  # for the next round
         self._counts: Integers | None = None
         self._bins: FeatureBins | None = None
-        base, memory = base_margins(request, plan.base_score), job.data.shard.pages.engine.memory_limit
+        base, memory = base_margins(request, plan.base_score), plan.readings[0].rows.pages.engine.memory_limit
         self._samples = []
         for reading in plan.readings:
-            data = replace(reading.data, watch=lambda *_: self._tell())
-            scratch = scratch_for(job, data, len(base), memory // 8)
-            self._samples.append(Sample(replace(reading, data=data), scratch, base))
+            rows = reading.rows.watched_by(lambda *_: self._tell())
+            self._samples.append(
+                Sample(replace(reading, rows=rows), Scratch.of(rows, len(base), memory // 8), base)
+            )
         self._train = self._samples[0]
 
     def _tell(self) -> None:
-        self._job.data.watch(self._status, len(self._trees) / self._request.trees)
+        self._table.watch(self._status, len(self._trees) / self._request.trees)
 
-    def run(self) -> Reply[Ensemble]:
+    def run(self, release: Release) -> Ensemble:
         request, plan = self._request, self._plan
         nodes_at_once(request, plan, 2 * len(plan.features))  # refuses before a long search for cuts
-        checkpoints = Checkpoints(request, self._job)
+        checkpoints = self._table.checkpoints(*run_name(request, self._table))
         stored = checkpoints.agreed()
         if not self._approx:
             self._rebin(*self._cut(None))
@@ -71,20 +71,22 @@ class Training:
                 checkpoints.save(rounds, self._round())
         checkpoints.discard()
         kept = self._trees[: self._best + 1] if request.early_stopping_rounds else self._trees
-        head = Ensemble(
-            rows=self._job.data.agreed.rows,
+        return Ensemble(
+            rows=release.rows(self._table),
             features=plan.features,
             numbers=plan.numbers,
             width=plan.width,
             categories={plan.features[at]: levels for at, levels in plan.categories.items()},
             withheld=plan.withheld,
             classes=plan.classes,
-            base_score=plan.base_score.tolist(),
+            base_score=plan.label.following(plan.base_score),
+            nodes=release.within_limits(np.concatenate([nodes for nodes, _ in kept])),
             sets=[chosen for _, sets in kept for chosen in sets],
-            history=dict(zip(request.metrics, map(list, zip(*self._history, strict=True)), strict=False)),
+            history=release.within_limits(
+                np.reshape(self._history, (len(self._history), len(request.metrics)))
+            ),
             resumed=len(stored),
         )
-        return Reply(head, np.concatenate([nodes for nodes, _ in kept]), joint=True)
 
     def _stalled(self) -> bool:
         patience = self._request.early_stopping_rounds
@@ -95,7 +97,7 @@ class Training:
         numeric, sizes = np.ones(len(slots), np.bool_), np.empty(len(slots), np.int64)
         numeric[[*plan.categories]] = False
         finder = CutFinder(
-            self._train.data, self._pool, self._request.max_bin, plan.least, plan.sparse, plan.memory
+            self._train.rows, self._pool, self._request.max_bin, plan.least, plan.sparse, plan.memory
         )
         cuts, counts = finder.cut(slots[numeric], hessians)
         sizes[numeric] = counts + 2
@@ -111,7 +113,7 @@ class Training:
 
     def _cell_counts(self) -> Integers:
         if self._counts is None:
-            rows = self._job.data.agreed.rows
+            rows = self._train.rows.count
             own = sum(self._train.map(cell_counts), np.zeros(self._train.index.bins.starts[-1], np.int64))
             self._counts = np.append(
                 self._pool.sum(own.astype(np.min_scalar_type(rows))).astype(np.int64), rows
@@ -121,18 +123,18 @@ class Training:
     def _differentiate(self, scale: Scale) -> Integers:
         train = self._train
         terms = differentiate, train.scratch, self._request, len(self._trees), scale
-        parts = train.map(*terms) if self._bins else train.data.map(COLUMNS, *terms)
+        parts = train.map(*terms) if self._bins else train.rows.map(*terms)
         return sum(parts, np.zeros((2, 256), np.int64))
 
     def _needed(self, exponents: Integers) -> Scale:
-        rows, cells = self._job.data.agreed.rows, self._bins.starts[-1] if self._bins else 0
+        rows, cells = self._train.rows.count, self._bins.starts[-1] if self._bins else 0
         bits = _FINE if rows <= _FEW_ROWS or cells <= _FEW_CELLS or self._approx else _COARSE
         precision = np.array([bits, 0 if LOSSES[self._request.objective] == SQUARED else bits])
         return Scale.of(exponents, precision, rows * self._train.scratch.classes)
 
     def _grow(self) -> Forest:
         """The last round's scale is tried first, which saves a pooled sum unless the gradients outgrew it."""
-        scale, rounds, rows = self._scale, len(self._trees), self._job.data.agreed.rows
+        scale, rounds, rows = self._scale, len(self._trees), self._train.rows.count
         if scale is None or self._approx:
             scale = self._needed(self._pool.sum(self._differentiate(Scale(*np.zeros((2, 2), np.int64)))))
         while True:
@@ -145,7 +147,8 @@ class Training:
             )
             # That sum shows that every party has logged the metrics so far, so they may now be told.
             self._scale = self._needed(growth.start(exponents))
-            latest = zip(self._request.metrics, self._history[-1] if self._history else [], strict=False)
+            told = self._history and not self._table.limits.keyed  # the tracker can read progress
+            latest = zip(self._request.metrics, self._history[-1] if told else [], strict=False)
             self._status = ", ".join(
                 [f"tree {rounds + 1}", *(f"{name} {value:.5g}" for name, value in latest)]
             )
@@ -161,7 +164,7 @@ class Training:
         terms = self._pool, LOSSES[self._request.objective], len(self._trees), self._plan.least
         metrics = {name: measure(name, self._samples[-1], *terms) for name in self._request.metrics}
         if metrics:
-            self._job.record("progress", tree=len(self._trees), metrics=metrics)
+            self._table.record("progress", tree=len(self._trees), metrics=metrics)
         self._score([*metrics.values()])
         cuts: Arrays = {"cuts": self._bins.cuts, "sizes": self._bins.sizes} if self._approx else {}
         return vars(forest) | vars(self._scale) | cuts | {"metrics": np.array([*metrics.values()])}
@@ -186,6 +189,3 @@ class Training:
             sign = -1 if self._request.metrics[-1] == "auc" else 1
             if sign * metrics[-1] < sign * self._history[self._best][-1]:
                 self._best = len(self._history) - 1
-
-
-BOOST = Analysis(screen, lambda request, job, plan: Training(request, job, plan).run())

@@ -1,0 +1,100 @@
+"""Generalised linear models."""
+
+import decimal
+from functools import partial
+
+import numpy as np
+
+from unpooled.analyses.glm import Fitted, Glm
+from unpooled.protocol.errors import DataError
+from unpooled.protocol.figures import Figures
+from unpooled_worker.arrays import Floats, Integers
+from unpooled_worker.findings import Counts, Estimates, Release, least_count
+from unpooled_worker.tables.design import INTERCEPT, Design, model_variables
+from unpooled_worker.tables.row_keys import key_sum
+from unpooled_worker.tables.rows import Rows
+from unpooled_worker.tables.table import Table
+
+from .cells import Cells
+from .fit import CONTEXT, CrossProducts, solve
+from .influence import influence
+
+
+def compute(request: Glm, table: Table, release: Release) -> Fitted:
+    table.require_rows("a regression")
+    variables = model_variables(request, table)
+    rows = Rows.of(table, np.array([v.column for v in variables if v.column >= 0], np.int64), complete=True)
+    if not (n := rows.count):
+        raise DataError("no row has a value in every column of the model")
+
+    def keys() -> Integers:
+        return np.array([sum(rows.map(key_sum, kind=rows.keyed))])
+
+    counts = release.counts(rows, Counts(np.array([n]), Rows.of(table, np.zeros(0, np.int64)).count, keys))[
+        :, 0
+    ]
+    reply = partial(Fitted, rows=counts)
+    if n < table.limits.min_people:  # even which levels there are would describe them
+        *names, outcome = [INTERCEPT, *(variable.name for variable in variables)]
+        nothing = counts[0].following(np.zeros((2, len(names)))), counts[0].following(np.zeros(3))
+        return reply(
+            outcome=outcome, terms=names, reference={}, coefficients=nothing[0], fit=nothing[1], iterations=0
+        )
+    design = Design.of(request, rows, n, variables)
+    with decimal.localcontext(CONTEXT):
+        found, iterations = _estimates(request, design, counts)
+        figures = release.estimates(found)
+    return reply(
+        outcome=design.names[-1],
+        terms=design.names[:-1],
+        reference=design.reference,
+        coefficients=figures[:-3].reshape(2, -1),
+        fit=figures[-3:],
+        iterations=iterations,
+    )
+
+
+def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates, int]:
+    """The estimates, their standard errors, the two deviances and the likelihood; and the iterations."""
+    n, width, limits = design.count, len(design.names) - 1, design.rows.table.limits
+    products, none = CrossProducts.of(request, design), np.zeros(width, np.int64)
+    people, events, between, certain = none + n, none, 0, np.zeros(width)
+    overall = n  # the fewest people on one side of the outcome
+    if limits.min_people > 1:
+        cells = Cells.of(design, products.gram, request.family == "poisson")
+        overall = int(least_count(n, *cells.sides[:, -1]))
+        misplaced = np.isin(design.variables[:-1], [*design.misplaced, *[-1] * len(design.misplaced)])
+        people = least_count(overall, cells.for_terms(cells.sides), misplaced * 1)
+        events, between = cells.for_terms(cells.events, cells.non_events), cells.between
+        certain = certain if request.family == "gaussian" else cells.certain(limits.min_people)
+    shown = people >= limits.min_people
+    fit, values = None, np.full(2 * width + 3, np.nan)
+    if overall >= limits.min_people and n >= limits.people_per_parameter * shown.sum():
+        fit = solve(request, design, products, shown, certain)
+        values = np.array(
+            [*fit.estimates, *fit.errors, fit.deviance, fit.null_deviance, fit.log_likelihood], float
+        )
+
+    def each(terms: Integers, model: int) -> Integers:
+        return np.concatenate([terms, terms, [model] * 3])
+
+    def moves() -> tuple[Floats, Floats]:
+        assert fit
+        return influence(design, request.family, fit)
+
+    own = each(events, 0)
+    columns = np.array([each(design.numeric[:-1], -1), np.full(len(values), design.numeric[-1])])
+    found = Estimates(
+        values=values,
+        people=each(people, overall),
+        rows=design.rows,
+        counted=counts[0],
+        profile=design.profile,
+        profiled=design.profiled,
+        columns=columns,
+        cells=lambda: (own, np.full(len(values), between)),
+        influence=moves,
+        joint=True,
+        parameters=int(shown.sum()),
+    )
+    return found, fit.iterations if fit else 0

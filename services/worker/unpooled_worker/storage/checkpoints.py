@@ -6,20 +6,21 @@ Each party keeps its own and reads no other's: a tree that came from outside cou
 import hashlib
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
-from unpooled.protocol.requests import Boost
-from unpooled.runtime import VERSION
-from unpooled_worker.storage.kinds import Arrays
-from unpooled_worker.storage.page import Damaged, Page, fetch, forget, write
-from unpooled_worker.storage.shard import storing
-from unpooled_worker.tables.table import Job
+from unpooled.exact.pool import MaskedPool
+from unpooled_worker.arrays import Arrays
+from unpooled_worker.pages import Page
 
-FORMAT = 1
+from .page_files import Damaged, fetch, forget, write
+from .shard import storing
+
+FORMAT = 1, "0.1.0"  # and the release that began it
 PREFIX = "boost-checkpoint"
 _KEPT_SECONDS = 7 * 86400
 _MAX_KEPT = 16
@@ -30,14 +31,14 @@ def _digest(*facts: object) -> bytes:
 
 
 class Checkpoints:
-    """For this request, under these rules, on these versions of every party's data."""
+    """For a run with these settings, on these versions of every party's data."""
 
-    def __init__(self, request: Boost, job: Job) -> None:
-        self._pool, home = job.pool, job.data.shard.pages.folder
-        party = job.data.agreed.parties[job.pool.group.rank]
-        own = _digest(FORMAT, VERSION, party, [data.shard.version for data in job.datasets.values()])
-        versions = job.pool.sum_wrapping(np.frombuffer(own, np.uint64)).tobytes()
-        key = _digest(party, versions, request.model_dump_json(), job.rules.model_dump_json())
+    def __init__(
+        self, pool: MaskedPool, home: Path, party: str, versions: list[str], settings: Sequence[str]
+    ) -> None:
+        self._pool = pool
+        own = np.frombuffer(_digest(*FORMAT, party, versions), np.uint64)
+        key = _digest(party, pool.sum_wrapping(own).tobytes(), *settings)
         self._folder = home / f"{PREFIX}-{key.hex()[:24]}"
         with suppress(FileNotFoundError):  # another run is tidying too
             others = [

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.fixed import Fixed, limb_range
+from unpooled_worker.arrays import Arrays
 from unpooled_worker.compiled import kernel
+from unpooled_worker.pages import Page
 
-from .kinds import Arrays
-from .page import Page
 from .powers import POWERS, Span, power_span, sum_powers
 
 MISSING, NEGATIVE, POSITIVE, PLUS_INFINITE, MINUS_INFINITE = range(5)

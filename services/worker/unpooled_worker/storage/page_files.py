@@ -1,20 +1,16 @@
-"""A page: named arrays and a few facts in one checksummed file, written once and then mapped."""
+"""A page as one checksummed file, written once and then mapped."""
 
 import json
 import math
 import os
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow
 import xxhash
-from numpy.typing import NDArray
 
-from unpooled.lazy import lazy
+from unpooled_worker.pages import COLUMNS, Kind, Page
 
 _ALIGNMENT = 64
 _DIGEST_BYTES = 16
@@ -23,46 +19,6 @@ _MAX_MAPPED = 16384  # Linux allows a process about four times as many mappings
 
 class Damaged(Exception):
     """A page is missing, or is not what was written."""
-
-
-@dataclass(frozen=True)
-class Page:
-    """A run of rows. Its arrays are read-only, and stay valid for as long as they are held."""
-
-    first_row: int
-    rows: int
-    arrays: Mapping[str, NDArray[Any]]
-    facts: Any = None
-
-    @property
-    def sparse(self) -> bool:
-        return "indices" in self.arrays
-
-    @lazy
-    def values(self) -> NDArray[np.float64]:
-        return self.arrays["values"].reshape(-1)
-
-    @lazy
-    def starts(self) -> NDArray[np.int64]:
-        """Where each slot (in a row page, each row) begins in `values`, and where the last one ends."""
-        if "starts" in self.arrays:
-            return self.arrays["starts"]
-        runs, length = self.arrays["values"].shape
-        return np.asarray(np.arange(runs + 1) * length)
-
-    def bounds(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Where each slot begins and ends. One that is negative, or past the last, is empty."""
-        return self.starts.take(slots, mode="clip"), self.starts.take(slots + 1, mode="clip")
-
-    def column(self, slot: int) -> NDArray[np.float64]:
-        """A column page's slot, with a value for every row."""
-        begin, end = self.starts.take([slot, slot + 1], mode="clip")
-        if not self.sparse and end > begin:
-            return self.values[begin:end]
-        values = np.zeros(self.rows)
-        if self.sparse:
-            values[self.arrays["indices"][begin:end]] = self.values[begin:end]
-        return values
 
 
 def write(path: Path, page: Page) -> bytes:
@@ -122,7 +78,7 @@ def stamp(path: Path) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def fetch(path: Path) -> Page:
+def fetch(path: Path, keep: bool = True) -> Page:
     try:
         now = stamp(path)
         if (known := _mapped.get(path)) and known[0] == now:
@@ -133,7 +89,8 @@ def fetch(path: Path) -> Page:
     if len(_mapped) >= _MAX_MAPPED:
         for oldest in list(_mapped)[: _MAX_MAPPED // 8]:
             _mapped.pop(oldest, None)
-    _mapped[path] = now, page
+    if keep:
+        _mapped[path] = now, page
     return page
 
 
@@ -142,3 +99,25 @@ def forget(folder: Path) -> None:
     for path in list(_mapped):
         if path.parent == folder and not path.exists():
             _mapped.pop(path, None)
+
+
+def path_of(kind: Kind, folder: Path, number: int) -> Path:
+    return folder / f"{kind.name}.{number:06}"
+
+
+def load(kind: Kind, folder: Path, number: int, keep: bool = True) -> Page:
+    """A derived page is made on first need. Without `keep`, it is mapped only for as long as it is held."""
+    path = path_of(kind, folder, number)
+    try:
+        page = fetch(path, keep)
+    except Damaged:
+        if kind.derive is None:
+            raise
+        if not number:  # a Dask worker is told in no other way that older pages are gone
+            forget(folder)
+        columns = load(COLUMNS, folder, number, keep)
+        write(path, Page(columns.first_row, columns.rows, kind.derive(columns)))
+        page = fetch(path, keep)
+    if not kind.with_columns:
+        return page
+    return Page(page.first_row, page.rows, {**load(COLUMNS, folder, number, keep).arrays, **page.arrays})

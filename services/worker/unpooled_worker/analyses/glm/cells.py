@@ -1,0 +1,70 @@
+"""The counts of people that a model's terms stand on, read from its cross products."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from unpooled_worker.aggregates.products import Exact
+from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.findings import least_count
+from unpooled_worker.tables.design import Design
+
+_CERTAIN = 40.0  # a linear predictor at which a row no longer weighs on the fit
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A term with two values splits the rows. Arrays go by term, as those of the design do."""
+
+    splits: Flags
+    shares: Floats  # of the rows that have the higher value
+    gaps: Floats  # between the two values
+    sides: Integers  # (2, terms): the rows with the higher value, and those of the variable's reference
+    events: Integers  # their sums of the outcome, if that is a count or has two values
+    between: int  # the least count in the table of two variables, if no predictor is continuous
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, design: Design, gram: Exact, counted: bool) -> Self:
+        n, profile, runs = design.count, design.profile, design.numeric
+        spreads = (gram - np.outer(gram[0], gram[0]) / n).astype(float)
+        two = (profile.levels.sizes == 2) & ~profile.levels.too_many
+        splits, numeric = np.append(two, True)[runs], np.append(two, False)[runs]
+        numeric[-1] &= not counted
+        splits[-1] &= not counted
+        # How the rows are shared between two values follows from the skewness.
+        skew = np.append(profile.moments.skewness * (n / max(n - 1, 1)) ** 1.5, 0)[runs]
+        shares = np.where(numeric, (1 - skew / np.sqrt(skew * skew + 4)) / 2, (gram[0] / n).astype(float))
+        gaps = np.where(numeric, np.sqrt(spreads.diagonal() / (n * shares * (1 - shares))), 1)
+        table = np.rint(spreads / np.outer(gaps, gaps) + n * np.outer(shares, shares))
+        table = np.where(
+            np.outer(splits, splits | (np.arange(len(runs)) == len(runs) - 1) & counted), table, 0
+        )
+        table = table.clip(0, 2**53).astype(np.int64)
+        # From the terms to the levels: a reference has the rows that the variable's terms leave.
+        reference = np.eye(len(runs), dtype=np.int64)[0] - np.equal.outer(design.variables, design.variables)
+        levels = np.array([np.eye(len(runs), dtype=np.int64), reference]) * splits[:, None]
+        predictors = levels[:, :-1].reshape(-1, len(runs))
+        between = least_count((predictors @ table @ predictors.T).ravel(), axis=0) * splits[:-1].all()
+        return cls(splits, shares, gaps, levels @ table[:, 0], levels @ table[:, -1], int(between))
+
+    @property
+    def non_events(self) -> Integers:
+        return np.asarray((self.sides - self.events) * self.splits[-1])
+
+    def for_terms(self, *counts: Integers) -> Integers:
+        """The least on either side of each term. The intercept stands on every reference."""
+        least = least_count(*counts)[:, :-1]
+        return np.append(least_count(least[1], axis=0), least_count(least[:, 1:], axis=0))
+
+    def certain(self, least: int) -> Floats:
+        """Coefficients of the centred terms that fit a few people with one outcome perfectly; else 0.
+
+        Such a term has no finite estimate, and is not shown. The others tend to the fit with it held there.
+        """
+        signs = np.where(self.events == 0, -1, self.splits[-1] & (self.non_events == 0))
+        higher, lower = (_CERTAIN * signs * ((self.sides > 0) & (self.sides < least)))[:, :-1]
+        beta = (higher - lower) / self.gaps[:-1]
+        beta[0] = higher[1:] @ self.shares[1:-1] + lower[1:] @ (1 - self.shares[1:-1])
+        return np.asarray(beta)

@@ -1,0 +1,159 @@
+"""Statistics of single columns as they are, for a policy with no rules."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from unpooled.analyses.summaries import BinCounts, LevelCounts
+from unpooled.protocol.figures import Figures
+from unpooled.protocol.terms import Label
+from unpooled_worker.aggregates.bins import count_below, inclusive, round_edges
+from unpooled_worker.aggregates.moments import POWER_OF, standard_errors
+from unpooled_worker.aggregates.profile import Profile, between
+from unpooled_worker.aggregates.search import Found
+from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.tables.grouping import Grouping
+
+TEXT = "the column holds text"
+_SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
+_OF_COUNT = ("count", "missing", "skewness_se", "kurtosis_se")
+
+
+def share_of(statistic: str) -> float | None:
+    """For a quantile."""
+    return float(statistic) if statistic[0] in "-0123456789" else _SHARES.get(statistic)
+
+
+class ExactColumns:
+    """Every array has a place for each run of the profile. `nominal` marks the columns to count by level."""
+
+    def __init__(self, grouping: Grouping, profile: Profile, columns: Integers, nominal: Flags) -> None:
+        self.grouping, self.profile, self.columns, self.nominal = grouping, profile, columns, nominal
+        self.n, self.width = profile.count, len(columns)
+        self.numbers = (self.n > 0) & ~profile.values.text
+
+    def figures(self, statistics: Sequence[str], applies: Flags) -> list[Figures]:
+        """A figure that does not apply is NaN, and is not searched for."""
+        wanted = dict(zip(statistics, applies, strict=True))
+        found: dict[str, Figures] = {}
+        if wanted.keys() & {*_OF_COUNT, "sum", "sumsq", "sem"}:
+            count, missing = self.counts()
+            errors = map(count.following, standard_errors(count.values))
+            found = dict(zip(_OF_COUNT, (count, missing, *errors), strict=True))
+        shares = {name: share for name in wanted if (share := share_of(name)) is not None}
+        if shares:
+            sought = np.array([*map(wanted.get, shares), wanted.get("iq_mean", self.n < 0)]) & self.numbers
+            order = self.order(np.array([*shares.values()]), sought, wanted.keys() <= {"min", "max"})
+            found |= {name: order[at] for at, name in enumerate([*shares, "iq_mean"])}
+        if "range" in wanted:
+            with np.errstate(all="ignore"):
+                found["range"] = found["min"].following(
+                    found["max"].values - found["min"].values, found["max"]
+                )
+        found |= {name: self.moment(name) for name in wanted if name in POWER_OF}
+        text, blank = self.profile.values.text, Figures(np.nan)
+        for name in wanted.keys() - _OF_COUNT[:2] if text.any() else ():
+            found[name] = found[name].where(~text, blank.withhold(True, TEXT))
+        return [
+            found[name] if wanted[name].all() else found[name].where(wanted[name], blank)
+            for name in statistics
+        ]
+
+    def sizes(self) -> Figures:
+        return Figures(self.grouping.sizes)
+
+    def counts(self) -> tuple[Figures, Figures]:
+        return Figures(self.n), Figures(self.profile.missing)
+
+    def moment(self, name: str) -> Figures:
+        return Figures(getattr(self.profile.moments, name))
+
+    def order(self, shares: Floats, sought: Flags, extremes: bool = False) -> Figures:
+        """A row for each quantile, by numpy's default definition, and last the mean of the middle half."""
+        if extremes:  # they need no sorted page
+            ends = [
+                self.profile.extreme(its, bool(share)) for share, its in zip(shares, sought, strict=False)
+            ]
+            return Figures([*ends, np.full(len(self.n), np.nan)])
+        positions = shares[:, None] * (self.n - 1)
+        found = self.profile.at_ranks(
+            ranks_at(positions, self.n), sought, 2 * int(sought.sum()), discreet=False
+        )
+        return Figures(interpolated(self.profile, found, positions, sought[-1]))
+
+    def too_many_levels(self) -> Flags:
+        """By column."""
+        levels, most = self.profile.levels, self.grouping.rows.table.limits.max_levels
+        return np.asarray((levels.too_many | (levels.sizes > most)).reshape(-1, self.width).any(axis=0))
+
+    def listed_levels(self) -> Flags:
+        """By level: whether its label is shown."""
+        return np.asarray((self.nominal & ~self.too_many_levels())[self.profile.levels.columns])
+
+    def levels(self, parts: Integers) -> dict[int, LevelCounts]:
+        """By column, for these parts."""
+        if not self.nominal.any():
+            return {}
+        levels, too_many, found = self.profile.levels, self.too_many_levels(), {}
+        labels = levels.reveal(self.listed_levels())
+        for column in np.flatnonzero(self.nominal).tolist():
+            if too_many[column]:
+                most = self.grouping.rows.table.limits.max_levels
+                found[column] = no_levels(f"it has over {most:,} levels, like names or free text")
+                continue
+            order = levels.in_order(column, labels)
+            names = [labels[levels.starts[column] + level] for level in order]
+            found[column] = self._level_counts(column, parts, order, names)
+        return found
+
+    def _level_counts(
+        self, column: int, parts: Integers, order: list[int], labels: list[Label]
+    ) -> LevelCounts:
+        part, level, counts = self.profile.levels.cells_of(column)
+        cells = part * len(order) + np.argsort(order).astype(np.int64)[level]
+        ascending = np.argsort(cells)
+        return LevelCounts(labels=labels, cells=cells[ascending].tolist(), counts=Figures(counts[ascending]))
+
+    def bins(self, form: int | Sequence[float]) -> list[BinCounts]:
+        """As numpy's: values outside the edges are not counted."""
+        edges = [np.array(form, float) if numeric else np.zeros(0) for numeric in ~self.profile.values.text]
+        reasons = [TEXT * text for text in self.profile.values.text.tolist()]
+        if isinstance(form, int):
+            lows, highs = (self.profile.extreme(self.numbers, largest).tolist() for largest in (False, True))
+            edges = [spanning(low, high, form) for low, high in zip(lows, highs, strict=True)]
+            for at in np.flatnonzero(self.numbers & [not len(its) for its in edges]):
+                reasons[at] = "its range is infinite; state the edges"
+        counts = map(np.diff, count_below(self.profile, [*map(inclusive, edges)]))
+        return [
+            BinCounts(edges=its.tolist(), counts=Figures(count), unlisted=reason)
+            for its, count, reason in zip(edges, counts, reasons, strict=True)
+        ]
+
+
+def ranks_at(positions: Floats, n: Integers) -> Integers:
+    """On either side of each position, and at the two ends of the middle half."""
+    return np.array([[*np.floor(positions), n // 4], [*np.ceil(positions), n - 1 - n // 4]], np.int64)
+
+
+def interpolated(profile: Profile, found: Found, positions: Floats, middle: Flags) -> Floats:
+    means, runs = np.full(len(middle), np.nan), np.flatnonzero(middle)
+    means[runs] = profile.middle_mean(runs, found[0, -1, runs], found[1, -1, runs])
+    return np.array([*between(found.values[0, :-1], found.values[1, :-1], positions % 1), means])
+
+
+def spanning(low: float, high: float, bins: int, few_levels: bool = False) -> Floats:
+    """So many bins from low to high, or with 0 round edges."""
+    if not math.isfinite(high - low):
+        return np.zeros(0)
+    if bins:
+        return np.linspace(low - 0.5 * (low == high), high + 0.5 * (low == high), bins + 1)
+    return np.array(round_edges(low, high, low % 1 == high % 1 == 0 and (high - low > 1 or few_levels)))
+
+
+def no_levels(reason: str) -> LevelCounts:
+    return LevelCounts(labels=[], cells=[], counts=Figures([]), unlisted=reason)
+
+
+def no_bins(reason: str) -> BinCounts:
+    return BinCounts(edges=[], counts=Figures([]), unlisted=reason)

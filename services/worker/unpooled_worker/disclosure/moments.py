@@ -1,0 +1,107 @@
+"""Moments under the rules."""
+
+import numpy as np
+
+from unpooled.lazy import lazy
+from unpooled.protocol.figures import Figures
+from unpooled_worker.aggregates.profile import Profile
+from unpooled_worker.arrays import Flags, Floats
+
+from .risks import Risks
+
+_SHARES = np.arange(100) / 100
+_ONE_PERSON = 2 / 3  # of the limit for two
+# What a person contributes: |x|, (x - mean)² and (x - mean)⁴.
+_SIZE, _SQUARE, _FOURTH = range(3)
+
+
+def _farthest(profile: Profile, centre: Floats | float, scale: Floats) -> Floats:
+    """This party's two largest distances from the centre."""
+    low, high = profile.own_ends
+    distances = np.concatenate([centre / scale - low / scale, -centre / scale - high / scale])
+    return np.sort(np.where(distances > 0, distances, 0), axis=0)[2:]
+
+
+class GuardedMoments:
+    def __init__(self, risks: Risks) -> None:
+        self._risks, self._exact = risks, risks.profile.moments
+
+    @lazy
+    @np.errstate(all="ignore")
+    def _shares(self) -> Floats:
+        """The two largest shares of each sum, rounded up to 1%, in one round. Of the squares, their roots."""
+        profile, exact, n = self._risks.profile, self._exact, self._risks.n
+        distances = _farthest(profile, exact.mean, exact.std)
+        kinds = [_farthest(profile, 0.0, exact.mean_magnitude) / n, distances / np.sqrt(n - 1)]
+        if profile.highest == 4:
+            kinds.append(np.square(np.square(distances)) / (n * (exact.kurtosis + 3)))
+        wanted, shares = self._risks.numbers & ~self._risks.no_moments, np.zeros((len(kinds), 2, len(n)))
+        own = np.nan_to_num(np.array(kinds))[..., wanted, None] > _SHARES
+        above = profile.pool.sum(
+            own.sum(axis=1, dtype=np.min_scalar_type(2 * profile.holders.max(initial=0)))
+        )
+        shares[..., wanted] = np.stack([(above > rank).sum(axis=-1) for rank in (0, 1)], axis=1) / len(
+            _SHARES
+        )
+        return shares
+
+    def _dominated(self, kind: int) -> Flags:
+        """With a lower moment too. In every group alike, or the odd one out would be the outlier's."""
+        risks, limit = self._risks, self._risks.guard.rules.dominance
+        shares = np.array([self._shares[_SIZE], np.square(self._shares[_SQUARE]), *self._shares[_FOURTH:]])[
+            : kind + 1
+        ]
+        found = ((shares[:, 0] > limit * _ONE_PERSON) | (shares.sum(axis=1) > limit)).any(axis=0)
+        found = (found | np.isin(self._exact.infinite.sum(axis=0), (1, 2))) & ~risks.no_moments & (limit < 1)
+        return np.asarray((risks.beside(found) | risks.overall(found)) & risks.numbers)
+
+    def unrounded(self, name: str = "variance", kind: int = _SQUARE) -> Figures:
+        risks = self._risks
+        figures = risks.barred(Figures(getattr(self._exact, name))).withhold(
+            risks.few_differ, risks.guard.too_few
+        )
+        return figures.withhold(self._dominated(kind), "one or two people dominate it (dominance)")
+
+    @np.errstate(all="ignore")
+    def drawn(self, flags: Flags) -> dict[str, Figures]:
+        """The moments that are rounded themselves. The others follow from these, and so add nothing."""
+        risks, n, std, largest = self._risks, self._risks.n, self._exact.std, self._shares[_SQUARE, 0]
+        distance, square = (
+            largest * np.sqrt(n - 1),
+            largest * largest,
+        )  # in standard deviations, and variances
+        # Among few levels a person may go from the farthest to the other side of the mean.
+        reach = np.where(risks.few_levels & (distance > 0), distance + 1 / distance, distance)
+        steps = {  # the kind, the standard error, the most that one person moves it, and the widest step
+            "mean": (_SIZE, std / np.sqrt(n), std * reach / n, std),
+            "std": (_SQUARE, std / np.sqrt(2 * n), std * (1 - np.sqrt(1 - square)), std),
+        }
+        if risks.profile.highest == 4:
+            skew, kurtosis, fourth = (
+                np.abs(self._exact.skewness),
+                self._exact.kurtosis + 3,
+                self._shares[_FOURTH, 0],
+            )
+            steps["skewness"] = _FOURTH, np.sqrt(6 / n), square * np.maximum(distance, 1.5 * skew), skew + 2
+            steps["kurtosis"] = (
+                _FOURTH,
+                np.sqrt(24 / n),
+                kurtosis * np.maximum(fourth, 2 * square),
+                kurtosis + 2,
+            )
+        return {
+            name: risks.guard.round(self.unrounded(name, kind), flags, error, move * risks.people, widest)
+            for name, (kind, error, move, widest) in steps.items()
+        }
+
+
+@np.errstate(all="ignore")
+def derived(name: str, mean: Figures, std: Figures, count: Figures) -> Figures:
+    n, m, s = count.values, mean.values, std.values
+    if name == "sum":
+        return mean.following(np.where(n == 0, 0, n * m), count)
+    if name == "sumsq":
+        return std.following(np.where(n == 0, 0, (n - 1) * s * s + n * m * m), mean, count)
+    if name == "sem":
+        return std.following(s / np.sqrt(n), count)
+    return std.following(s / m, mean) if name == "cv" else std.following(s * s)

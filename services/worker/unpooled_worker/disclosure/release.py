@@ -1,0 +1,138 @@
+"""The release step: the one way from what an analysis has found to figures that may leave."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from unpooled.analyses.summaries import Summaries
+from unpooled.protocol.figures import Figures
+from unpooled_worker.aggregates.moments import POWER_OF, Moments
+from unpooled_worker.aggregates.powers import POWERS, power_span
+from unpooled_worker.aggregates.profile import Profile
+from unpooled_worker.arrays import Flags, Integers
+from unpooled_worker.findings import Counts, Estimates, Wanted
+from unpooled_worker.tables.grouping import Grouping
+from unpooled_worker.tables.rows import Rows
+from unpooled_worker.tables.table import Limits, Table
+
+from .exact import TEXT, ExactColumns, no_bins, no_levels
+
+BATCH_COLUMNS = 8192  # a column takes some kilobytes while it is described
+
+
+def answered_here(table: Table, columns: Integers) -> Integers:
+    """The places of the columns that this party answers for: in a split by columns its own, otherwise all."""
+    return np.flatnonzero(
+        table.columns.holders[table.pool.group.rank, columns] | (table.agreed.split != "columns")
+    )
+
+
+def without_columns(reply: Summaries, reasons: Sequence[str]) -> Summaries:
+    """With nothing of the columns that have a reason."""
+    if not any(reasons):
+        return reply
+    figures, levels, bins = reply.figures, dict(reply.levels), dict(reply.bins)
+    for reason in filter(None, dict.fromkeys(reasons)):
+        figures = figures.where(np.not_equal(reasons, reason), Figures(np.nan).withhold(True, reason))
+    for name, reason in zip(reply.columns, reasons, strict=True):
+        levels |= {name: no_levels(reason)} if reason and name in levels else {}
+        bins |= {name: no_bins(reason)} if reason and name in bins else {}
+    return reply.model_copy(update={"figures": figures, "levels": levels, "bins": bins})
+
+
+class ExactRelease:
+    """Under no rules, all is exact but the columns that a party has closed."""
+
+    limits = Limits()
+
+    def _columns(
+        self, grouping: Grouping, profile: Profile, columns: Integers, nominal: Flags
+    ) -> ExactColumns:
+        return ExactColumns(grouping, profile, columns, nominal)
+
+    def rows(self, table: Table) -> Figures:
+        return Figures([Rows.of(table, np.zeros(0, np.int64)).count])
+
+    def within_limits(self, values: ArrayLike) -> Figures:
+        return Figures(values)
+
+    def counts(self, rows: Rows, found: Counts) -> Figures:
+        return Figures([found.values, found.total - found.values])
+
+    def estimates(self, found: Estimates) -> Figures:
+        table, figures = found.rows.table, Figures(found.values)
+        for at, column in enumerate(found.profiled.tolist()):
+            if reason := table.agreed.closed[column] or TEXT * bool(table.columns.text[column]):
+                figures = figures.withhold((found.columns == at).any(axis=0), reason)
+        return figures
+
+    def _listed_groups(self, grouping: Grouping) -> tuple[list[int], str]:
+        """And why the others are not."""
+        return [*range(len(grouping.labels))], ""
+
+    def summaries(self, table: Table, wanted: Wanted) -> Summaries:
+        # The rules look at every part of the rows, whichever are asked for.
+        every_part, asked, statistics = self.limits.keyed, wanted.columns, wanted.statistics
+        grouped = [column for term in wanted.by if (column := table.column_of(term)) >= 0]
+        rows = Rows.of(table, np.append(asked, grouped).astype(np.int64))
+        grouping = Grouping.of(rows, wanted.by, with_rest=every_part)
+        groups, unlisted = self._listed_groups(grouping)
+        overall = wanted.overall or not wanted.by
+        count = len(grouping.sizes) - 1 + (overall or every_part)
+        parts = np.array(groups + [count - 1] * overall, np.int64)
+        highest = max((POWER_OF.get(name, 0) for name in statistics), default=0)
+        highest = max(highest, 2) if highest and every_part else highest
+        applies = np.broadcast_to(wanted.applies, (len(statistics), len(asked)))[:, None]
+        applies = applies & np.isin(np.arange(count), parts)[:, None] & (every_part or not wanted.whole)
+        own, replies, wholes = answered_here(table, asked), [], []
+        for start in range(0, max(len(own), 1), BATCH_COLUMNS):
+            places = own[start : start + BATCH_COLUMNS]
+            columns, nominal = asked[places], np.broadcast_to(wanted.nominal, len(asked))[places]
+            values = grouping.values(columns, overall or every_part)
+            profile = rows.profile(values, highest, nominal * self.limits.max_levels)
+            found = self._columns(grouping, profile, columns, nominal)
+            names = [table.columns.names[column] for column in columns.tolist()]
+            figures = [Figures(np.zeros((len(parts), 0, len(places))))]
+            if (needed := applies[..., places].reshape(len(statistics), len(values))).any():
+                figures += [
+                    f.reshape(count, 1, len(places))[parts] for f in found.figures(statistics, needed)
+                ]
+            else:
+                figures.append(Figures(np.full((len(parts), len(statistics), len(places)), np.nan)))
+            reply = Summaries(
+                columns=names,
+                places=places.tolist(),
+                types=[table.columns.types[column] for column in columns.tolist()],
+                statistics=[*statistics],
+                figures=Figures.joined(figures, axis=1),
+                levels={names[at]: levels for at, levels in found.levels(parts).items()},
+                bins=dict(zip(names, found.bins(wanted.bins), strict=True))
+                if names and wanted.bins is not None
+                else {},
+                rows=found.sizes()[parts],
+                by=grouping.titles,
+                groups=[grouping.labels[group] for group in groups],
+                unlisted=unlisted,
+                joint=table.agreed.split != "columns",
+            )
+            replies.append(without_columns(reply, table.agreed.closed[columns].tolist()))
+            wholes += [profile.moments.whole(count)] if wanted.whole else []
+        reply = Summaries.side_by_side(replies)
+        return _with_whole(table, reply, sum(wholes[1:], wholes[0]), parts) if wholes else reply
+
+
+def _with_whole(table: Table, reply: Summaries, whole: Moments, parts: Integers) -> Summaries:
+    """Only where the columns' own figures are exact. The whole, less the others, would give one back."""
+    marked = (~reply.figures[:, 0].exact).any(axis=1)
+    if table.agreed.split == "columns":
+        spans = [power_span(table.agreed.span, power) for power in POWERS[: len(whole.sums)]]
+        counts, sums = table.pool.sum_exact(
+            np.array([whole.count, *whole.infinite, marked]), whole.sums, spans
+        )
+        whole, marked = Moments(counts[0], counts[1:3], sums), counts[3] > 0
+    figures = Figures(getattr(whole, reply.statistics[0])[parts])
+    if marked.any():
+        return reply.model_copy(update={"whole": figures.withhold(marked, "it follows from the columns")})
+    alone = {"columns": [], "places": [], "types": [], "figures": reply.figures[..., :0], "joint": True}
+    return reply.model_copy(update=alone | {"whole": figures})

@@ -1,0 +1,127 @@
+"""What a column's figures could give away. It follows from the people, whichever figure is asked for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.lazy import lazy
+from unpooled.protocol.figures import Figures
+from unpooled_worker.aggregates.profile import Profile
+from unpooled_worker.arrays import Flags, Integers
+from unpooled_worker.tables.grouping import Grouping
+
+from .counts import beside, totals_rounded
+from .rounding import COUNT_STEP, Guard
+
+_FEW_LEVELS = 10  # up to here, the moments alone may be equations enough for the counts
+
+
+class Risks:
+    """Arrays go by run, unless they say otherwise.
+
+    The profile's parts are the groups, the rows in no group if there are any, and last all the rows.
+    """
+
+    def __init__(self, guard: Guard, grouping: Grouping, profile: Profile) -> None:
+        self.guard, self.profile, self.n, self._sizes = guard, profile, profile.count, grouping.sizes
+        self.parts, self.width = len(grouping.sizes), profile.values.width
+        self.numbers = (self.n > 0) & ~profile.values.text
+        table = grouping.rows.table
+        self._watched = table.limits.watched_levels
+        self.min_parties = guard.rules.min_parties * (guard.overview and table.agreed.split != "columns")
+        self.few_holders: Flags = (profile.holders < self.min_parties) & (self.n > 0)
+        self.at_few_parties = f"fewer than {self.min_parties} parties have its values (min_parties)"
+
+    def by_part(self, runs: NDArray[Any]) -> NDArray[Any]:
+        return runs.reshape(self.parts, self.width)
+
+    def overall(self, runs: NDArray[Any]) -> NDArray[Any]:
+        """For each run, what its column has in all the rows."""
+        return np.tile(runs[..., runs.shape[-1] - self.width :], self.parts)
+
+    def beside(self, runs: Flags) -> Flags:
+        return beside(self.by_part(runs)).ravel()
+
+    @lazy
+    def level_totals(self) -> Integers:
+        """By level."""
+        levels = self.profile.levels
+        overall, totals = levels.runs >= len(self.n) - self.width, np.zeros(levels.starts[-1], np.int64)
+        totals[levels.levels[overall]] = levels.counts[overall]
+        return totals
+
+    @lazy
+    def level_holders(self) -> tuple[Flags, Flags]:
+        """By level: whether too few parties have it, and whether it is all that some party has."""
+        if self.min_parties <= 1:
+            return (self.level_totals < 0,) * 2
+        holders, alone = self.profile.levels.holders()
+        return holders < self.min_parties, alone > 0
+
+    def _in_common_levels(self, flags: Flags | bool) -> Integers:
+        """The people in these of a column's levels that are not rare."""
+        people = self.level_totals * (flags & ~self.guard.small(self.level_totals))
+        return self.overall(np.bincount(self.profile.levels.columns, people, self.width).astype(np.int64))
+
+    @lazy
+    def _level_sizes(self) -> Integers:
+        """0 for text, and where the column's levels are too many to be solved for."""
+        levels = self.profile.levels
+        counted = ~levels.too_many & (self.overall(levels.sizes) <= self._watched)
+        return np.asarray(levels.sizes * (counted & self.numbers))
+
+    @lazy
+    def few_levels(self) -> Flags:
+        return np.isin(self.overall(self._level_sizes), range(1, _FEW_LEVELS + 1))
+
+    @property
+    def people(self) -> Integers:
+        """How many must be able to hide in a step. Among few levels, a moment is close to being a count."""
+        return np.where(self.few_levels, COUNT_STEP, 1)
+
+    @lazy
+    def rare_level(self) -> Flags:
+        """Its figures could give back the count of a rare level, to whoever knows what the levels are."""
+        levels, rare = self.profile.levels, np.zeros(len(self.n), np.bool_)
+        rare[levels.runs[self.guard.small(levels.counts)]] = True
+        known = self.few_levels | (self.overall(self._level_sizes) > 0) & (self._in_common_levels(True) > 0)
+        return np.asarray(self.beside(rare) & known)
+
+    @lazy
+    def few_differ(self) -> Flags:
+        """All but a few people have one value, so the moments are about those few."""
+        levels, mode = self.profile.levels, self.profile.zeros.copy()
+        np.maximum.at(mode, levels.runs, levels.counts * (self._level_sizes > 0)[levels.runs])
+        few = self.guard.small(self.n - mode) & ((mode >= self.guard.rules.least) | (self._level_sizes == 2))
+        # That a group has nobody at a level would put the level's few people into the other groups.
+        none = (self._level_sizes == 1) & self.rare_level & self.few_levels & (not self.guard.waived)
+        return np.asarray((few | none) & self.numbers)
+
+    @lazy
+    def no_moments(self) -> Flags:
+        return self.guard.small(self.n) | self.few_differ
+
+    @lazy
+    def counts_rounded(self) -> Flags:
+        count, missing = self.by_part(self.n), self.by_part(self.profile.missing)
+        return totals_rounded(self.guard, self._sizes, count, missing).ravel()
+
+    @lazy
+    def moments_rounded(self) -> Flags:
+        """Its exact moments would give back a count, or the moments of a few people."""
+        found = self.counts_rounded | self.rare_level | self.beside(self.no_moments) | self.guard.overview
+        return found & (not self.guard.waived)
+
+    def barred(self, figures: Figures) -> Figures:
+        """What no figure of a run's values passes."""
+        if self.min_parties > 1:
+            # A column that names the sites would give their sizes through its moments and quantiles.
+            local, alone = self.level_holders
+            names_sites = (self._in_common_levels(local & alone) > 0) | (
+                self._in_common_levels(local) > self.n // 2
+            )
+            figures = figures.withhold(
+                self.few_holders | names_sites & (self._level_sizes > 0), self.at_few_parties
+            )
+        return figures.withhold(self.guard.small(self.n), self.guard.too_few)

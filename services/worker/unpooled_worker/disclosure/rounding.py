@@ -1,0 +1,66 @@
+"""The rules in force for one answer, and how a figure is rounded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import ArrayLike
+
+from unpooled.protocol.figures import Figures
+from unpooled_worker.arrays import Flags, Floats
+
+from .policy import Rules
+
+COUNT_STEP = 5
+NEAREST = 0.5  # the draw that rounds to the nearest step
+# A value within so much of a step always goes to that step. So whatever is shown, the value could be a
+# fifth of a step higher or lower, which for a count is one person.
+_SLACK = 0.2
+_POWERS, _UNITS = np.arange(-300, 301).repeat(3), np.tile([1, 2, 5], 601)
+_STEPS = np.array([float(f"{unit}e{power}") for unit, power in zip(_UNITS, _POWERS, strict=True)])
+_TENS = np.array([float(f"1e{abs(power)}") for power in _POWERS])
+
+
+@dataclass(frozen=True)
+class Guard:
+    rules: Rules
+    secret: bytes  # of the parties together
+    overview: bool = False  # every figure is rounded
+    waived: bool = False  # none is
+
+    @property
+    def too_few(self) -> str:
+        """One reason for a small count and all that goes with it, so as not to say which is which."""
+        return f"it would give away a count below {self.rules.least}"
+
+    def small(self, counts: ArrayLike) -> Flags:
+        return np.asarray(np.greater(counts, 0) & np.less(counts, self.rules.least))
+
+    def draws(self, first: Any, second: Any) -> Floats:
+        """For each pair of integers, a number from 0 to 1 that never changes and that nobody can foresee."""
+        blocks = np.stack(np.broadcast_arrays(first, second), axis=-1).astype("<i8")
+        noise = Cipher(algorithms.AES(self.secret), modes.ECB()).encryptor().update(blocks.tobytes())
+        return np.asarray(np.frombuffer(noise, "<u4")[::4] / 2**32).reshape(blocks.shape[:-1])
+
+    @np.errstate(all="ignore")
+    def round(self, figures: Figures, flags: Flags, errors: Any, moves: Any, widest: Any) -> Figures:
+        """To about a quarter of the error, and no less than the move. A step past `widest` leaves nothing."""
+        values = figures.values
+        least = np.broadcast_to(
+            np.fmax(errors / 6.25, moves), values.shape
+        )  # steps are up to 2.5 times apart
+        at = _STEPS.searchsorted(least).clip(max=len(_STEPS) - 1)
+        # The exact value stands for the people behind it, and its first digits do so in any order of adding.
+        mantissas, exponents = np.frexp(np.nan_to_num(values))
+        draws = self.draws(np.rint(np.ldexp(mantissas, 24)), exponents - np.int64(1 << 32))
+        units = whole_steps(values / _STEPS[at], draws) * _UNITS[at]
+        rounded = np.where(_POWERS[at] < 0, units / _TENS[at], units * _TENS[at]) + 0.0
+        moved = np.isfinite(values) & (least != 0)
+        figures = figures.round(flags, np.where(moved, rounded, values))
+        return figures.withhold(flags & moved & ~(_STEPS[at] <= widest), self.too_few)
+
+
+def whole_steps(steps: Floats, draws: Floats | float) -> Floats:
+    below = np.floor(steps)
+    return np.asarray(below + (steps - below > _SLACK + 1e-6 + (1 - 2 * _SLACK - 2e-6) * draws))

@@ -1,0 +1,74 @@
+"""What a party keeps between restarts for the release step: its secret, its overviews and its consents."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from unpooled.lazy import lazy
+from unpooled.protocol.errors import StorageError
+
+_CONSENT_SECONDS = 7 * 86400
+
+
+@contextmanager
+def keeping() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"the folder beside FEDERATED_AUDIT_PATH cannot be used: {error.strerror}"
+        ) from None
+
+
+def write_whole(path: Path, content: bytes, replace: bool = True) -> None:
+    """A reader sees all of it or none, and only its owner can read it."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".draft", delete=False) as draft:
+        try:
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+            with suppress(FileExistsError):
+                (os.replace if replace else os.link)(draft.name, path)
+        finally:
+            Path(draft.name).unlink(missing_ok=True)
+
+
+def secret_at(path: Path) -> bytes:
+    """Made on first need."""
+    with keeping():
+        if not path.exists():
+            write_whole(path, os.urandom(32), replace=False)
+        return path.read_bytes()
+
+
+class PartyState:
+    def __init__(self, audit_path: Path, party: str) -> None:
+        self.folder = Path(f"{audit_path.expanduser().absolute()}.state") / party
+
+    @lazy
+    def secret(self) -> bytes:
+        return secret_at(self.folder / "secret")
+
+    def overview_path(self, dataset: str) -> Path:
+        return self.folder / f"{dataset}.overview"
+
+    def _consent_path(self, dataset: str) -> Path:
+        return self.folder / f"{dataset}.renew"
+
+    def consent(self, dataset: str) -> None:
+        """To one renewal of the overview."""
+        with keeping():
+            write_whole(self._consent_path(dataset), b"")
+
+    def consents(self, dataset: str) -> bool:
+        with suppress(OSError):
+            return time.time() - self._consent_path(dataset).stat().st_mtime < _CONSENT_SECONDS
+        return False
+
+    def spend_consent(self, dataset: str) -> None:
+        with keeping():
+            self._consent_path(dataset).unlink(missing_ok=True)

@@ -1,0 +1,131 @@
+"""A page is a run of rows as named arrays. Column pages hold the source; other kinds derive from them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unpooled.lazy import lazy
+from unpooled_worker.arrays import Arrays, Flags, Floats, Integers, owners, starts_of
+
+Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
+
+
+@dataclass(frozen=True)
+class Page:
+    """A run of rows. Its arrays are read-only, and stay valid for as long as they are held."""
+
+    first_row: int
+    rows: int
+    arrays: Mapping[str, NDArray[Any]]
+    facts: Any = None
+
+    @property
+    def sparse(self) -> bool:
+        return "indices" in self.arrays
+
+    @lazy
+    def values(self) -> Floats:
+        return self.arrays["values"].reshape(-1)
+
+    @lazy
+    def starts(self) -> Integers:
+        """Where each slot (in a row page, each row) begins in `values`, and where the last one ends."""
+        if "starts" in self.arrays:
+            return self.arrays["starts"]
+        runs, length = self.arrays["values"].shape
+        return np.asarray(np.arange(runs + 1) * length)
+
+    def bounds(self, slots: Integers) -> tuple[Integers, Integers]:
+        """Where each slot begins and ends. One that is negative, or past the last, is empty."""
+        return self.starts.take(slots, mode="clip"), self.starts.take(slots + 1, mode="clip")
+
+    def column(self, slot: int) -> Floats:
+        """A column page's slot, with a value for every row."""
+        begin, end = self.starts.take([slot, slot + 1], mode="clip")
+        if not self.sparse and end > begin:
+            return self.values[begin:end]
+        values = np.zeros(self.rows)
+        if self.sparse:
+            values[self.arrays["indices"][begin:end]] = self.values[begin:end]
+        return values
+
+    def entries(self, slots: Integers) -> tuple[Integers, Integers]:
+        """The places in `values` of these slots' entries, and which of the slots each is in."""
+        begins, ends = self.bounds(slots)
+        starts = starts_of(ends - begins)
+        which = owners(starts).astype(np.int64)
+        return np.arange(starts[-1]) + (begins - starts[:-1])[which], which
+
+    def subset(self, slots: Integers, kept: Flags) -> Arrays:
+        """A column page's arrays for only these slots and rows."""
+        arrays: Arrays = {"keys": self.arrays["keys"][kept]} if "keys" in self.arrays else {}
+        if not self.sparse:
+            there = np.less(*self.bounds(slots))
+            values = arrays["values"] = np.zeros((len(slots), np.count_nonzero(kept)))
+            values[there] = self.arrays["values"][slots[there]].compress(kept, axis=1)
+            return arrays
+        entries, which = self.entries(slots)
+        stays = kept[rows := self.arrays["indices"][entries]]
+        return arrays | {
+            "values": self.values[entries[stays]],
+            "starts": starts_of(np.bincount(which[stays], minlength=len(slots))),
+            "indices": (np.cumsum(kept, dtype=np.int32) - 1)[rows[stays]],
+        }
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # names its files, so it must change with whatever `derive` depends on
+    derive: Callable[[Page], Arrays] | None = None
+    with_columns: bool = False  # it comes with the arrays of its column page
+
+
+def _by_row(page: Page) -> Arrays:
+    if not page.sparse:
+        return {"values": page.arrays["values"].T}
+    rows = page.arrays["indices"]
+    order = np.argsort(rows, kind="stable")
+    starts = starts_of(np.bincount(rows, minlength=page.rows))
+    return {"values": page.values[order], "starts": starts, "indices": owners(page.starts)[order]}
+
+
+def _order(page: Page) -> NDArray[np.intp]:
+    if "starts" in page.arrays:
+        return np.lexsort((page.values, owners(page.starts)))
+    return (np.argsort(page.arrays["values"], kind="stable") + page.starts[:-1, None]).reshape(-1)
+
+
+def _without_zeros(page: Page, **arrays: NDArray[Any]) -> Arrays:
+    kept = (arrays["values"] > 0) | (arrays["values"] < 0)
+    starts = page.starts - np.flatnonzero(~kept).searchsorted(page.starts)
+    return {name: array if kept.all() else array[kept] for name, array in arrays.items()} | {"starts": starts}
+
+
+def sort_runs(page: Page) -> Arrays:
+    if "starts" not in page.arrays:
+        values = np.sort(page.arrays["values"]).reshape(-1)
+    elif len(page.values) < 16 * len(page.starts):
+        values = page.values[_order(page)]
+    else:  # runs that are long enough to repay a call each
+        values = page.values.copy()
+        for begin, end in pairwise(page.starts.tolist()):
+            values[begin:end].sort()
+    return _without_zeros(page, values=values)
+
+
+def _sorted_with_rows(page: Page) -> Arrays:
+    order = _order(page)
+    rows = page.arrays["indices"][order] if page.sparse else (order % page.rows).astype(np.int32)
+    return _without_zeros(page, values=page.values[order], indices=rows)
+
+
+COLUMNS = Kind("columns")  # values (slots, rows), or CSC
+ROWS = Kind("rows", _by_row)  # values (rows, slots), or CSR
+# Each slot's values in order, without NaN and without 0: summaries count those, for dense and sparse alike.
+SORTED = Kind("sorted", sort_runs)
+# The same with each value's row in `indices`. It takes ten times as long to build, so it is apart.
+SORTED_WITH_ROWS = Kind("sorted-rows", _sorted_with_rows)

@@ -1,0 +1,118 @@
+"""The rows with each pair of levels."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from unpooled.analyses.comparisons import Comparison, expected_counts
+from unpooled.analyses.summaries import Summaries
+from unpooled.protocol.errors import LimitError
+from unpooled.protocol.figures import Cell, Withheld, following, marks_of, value_of
+from unpooled.protocol.replies import Answered
+from unpooled.protocol.requests import OneVariable, Request, held_terms
+from unpooled.protocol.terms import MAX_GROUPS, PARTY, Term
+from unpooled.render.grid import Grid, p_value, text_of
+from unpooled.render.result import Result, pandas
+
+_OTHERS = "(others)"
+
+
+class CrossTable(Result):
+    """`counts[row][column]` is None where withheld. `withheld` and `rounded` go by row, and name the test.
+
+    Levels whose labels are withheld stand together as the row or column `(others)`.
+    """
+
+    def __init__(self, reply: Summaries, transposed: bool) -> None:
+        ((self.column, found),), self.row = reply.levels.items(), ", ".join(reply.by)
+        if len(found.labels) > MAX_GROUPS:
+            raise LimitError(f"the column {self.column!r} has more levels than the limit of {MAX_GROUPS:,}")
+        parts = [found.of_part(part) for part in range(len(reply.groups))]
+        listed = [label for label in found.labels if any(label in part for part in parts)]
+        names, self.levels = reply.group_names, [*map(str, listed)]
+        cells: list[list[Cell]] = [[part.get(label, 0) for label in listed] for part in parts]
+        self._totals = reply.figures[:, 0, 0].cells(int)
+        if found.unlisted:
+            self.levels, cells = [*self.levels, _OTHERS], [[*row, Withheld(found.unlisted)] for row in cells]
+        if reply.unlisted:
+            names, cells = [*names, _OTHERS], [*cells, [Withheld(reply.unlisted)] * len(self.levels)]
+            self._totals.append(Withheld(reply.unlisted))
+        if transposed:
+            self.row, self.column, self.levels, names = self.column, self.row, names, self.levels
+            cells = [list(row) for row in zip(*cells, strict=True)]
+            self._totals = [following(sum(value_of(cell) or 0 for cell in row), *row) for row in cells]
+        self._cells, self.provenance = dict(zip(names, cells, strict=True)), reply.provenance
+        self.counts = {
+            n: dict(zip(self.levels, map(value_of, row), strict=True)) for n, row in self._cells.items()
+        }
+
+        every, table = (
+            [cell for row in cells for cell in row],
+            np.array([[*map(value_of, r)] for r in cells], float),
+        )
+        test = (
+            Comparison.of_counts(table, with_smd=False)
+            if every and not np.isnan(table).any()
+            else Comparison()
+        )
+        figures = {"chi_square": test.statistic, "df": test.df, "p_value": test.p_value}
+        self._test = {key: following(value, *every) for key, value in figures.items()}
+        self.chi_square, self.df, self.p_value = map(value_of, self._test.values())
+        self._sparse = test.test and bool((expected_counts(table)[table.any(axis=1)] < 5).any())
+        marks = marks_of(
+            [*((n, cell) for n, row in self._cells.items() for cell in row), *self._test.items()]
+        )
+        self.withheld, self.rounded = marks["withheld"], marks["rounded"]
+
+    def _figures(self) -> dict[str, Any]:
+        names = ("row", "column", "levels", "counts", "withheld", "rounded", *self._test)
+        return {name: getattr(self, name) for name in names}
+
+    def _frame(self) -> Any:
+        table = pandas().DataFrame.from_dict(self.counts, orient="index").apply(pandas().to_numeric)
+        return table.rename_axis(index=self.row, columns=self.column)
+
+    def _grids(self) -> list[Grid]:
+        rows = [
+            [name, *row, total] for (name, row), total in zip(self._cells.items(), self._totals, strict=True)
+        ]
+        notes = ["The chi-square test is withheld with the counts."] if "p_value" in self.withheld else []
+        if self.chi_square is not None:
+            statistic, p = text_of(self._test["chi_square"], ".4g"), text_of(p_value(self._test["p_value"]))
+            notes.append(f"chi-square {statistic}, df {self.df}, p {p}")
+        if self._sparse:
+            notes.append("Some expected counts are below 5, so p is only a rough guide.")
+        return [Grid([self.row, *self.levels, "total"], rows, f"{self.row} by {self.column}", notes=notes)]
+
+
+def _is_column(term: Term) -> bool:
+    return term.is_plain and term.column != PARTY
+
+
+class Crosstab(Request[Summaries, CrossTable]):
+    """Count the rows with each pair of levels, and test for independence."""
+
+    kind, reply = "crosstab", Summaries
+
+    row: Annotated[
+        OneVariable, Field(description="A column, an event such as num>0, or bins such as age:40,60.")
+    ]
+    column: Annotated[OneVariable, Field(description="The same, to go across. One must be a plain column.")]
+
+    def __post_init__(self) -> None:
+        if not _is_column(self.terms[1]):
+            raise ValueError("a cross table needs `row` and `column`, and one of them a plain column")
+
+    @property
+    def permission(self) -> str:
+        return "describe"
+
+    @property
+    def terms(self) -> tuple[Term, Term]:
+        """The one that makes the groups, and the column that is counted in each."""
+        (row,), (column,) = held_terms(self.row), held_terms(self.column)
+        return (row, column) if _is_column(column) else (column, row)
+
+    def result(self, answer: Answered[Summaries]) -> CrossTable:
+        return CrossTable(answer.reply, transposed=not _is_column(held_terms(self.column)[0]))

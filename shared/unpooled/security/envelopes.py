@@ -1,0 +1,95 @@
+"""A party's part of an answer, signed by that party and sealed to the analyst. No I/O here."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from unpooled.protocol.errors import AccessError
+from unpooled.protocol.messages import Model, Signed
+from unpooled.security.identity import Credentials
+
+_KEY_BYTES, _TAG_BYTES, _BLOCK_BYTES = 32, 16, 16
+_ALTERED = "the answer was altered, swapped or cut short on its way from the parties"
+
+
+class Statement(Model):
+    """What a party signs: that with these parties, it gave this reply to this question."""
+
+    question: bytes  # a digest, as is the reply
+    parties: list[str]
+    rank: int
+    reply: bytes
+
+
+def digest(*parts: bytes | memoryview) -> bytes:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
+    return total.digest()
+
+
+def _cipher(own: X25519PrivateKey, other: bytes, tag: bytes | None = None) -> Cipher[modes.GCM]:
+    """The sender's key is new for each envelope, so one nonce serves."""
+    secret = own.exchange(X25519PublicKey.from_public_bytes(other))
+    key = HKDF(SHA256(), 32, None, b"unpooled answer 1").derive(secret)
+    return Cipher(algorithms.AES(key), modes.GCM(bytes(12), tag))
+
+
+def seal(
+    statement: Statement, reply: Sequence[memoryview], recipient: bytes, credentials: Credentials | None
+) -> memoryview:
+    """`reply` is empty if rank 0 sends the same one."""
+    text = statement.model_dump_json()
+    signed = (credentials.sign(text) if credentials else Signed(text=text)).model_dump_json().encode()
+    signed += b" " * (-len(signed) % 8)
+    parts = [memoryview(len(signed).to_bytes(8) + signed), *reply]
+    own = X25519PrivateKey.generate()
+    sealed = np.empty(_KEY_BYTES + sum(map(len, parts)) + _TAG_BYTES, np.uint8).data
+    sealed[:_KEY_BYTES], at = own.public_key().public_bytes_raw(), _KEY_BYTES
+    encryptor = _cipher(own, recipient).encryptor()
+    for part in parts:
+        at += encryptor.update_into(part, sealed[at:])
+    encryptor.finalize()
+    sealed[at:] = encryptor.tag
+    return sealed
+
+
+def _unseal(own: X25519PrivateKey, sealed: memoryview) -> tuple[Signed, memoryview]:
+    decryptor = _cipher(own, bytes(sealed[:_KEY_BYTES]), bytes(sealed[-_TAG_BYTES:])).decryptor()
+    plain = np.empty(len(sealed) + _BLOCK_BYTES, np.uint8).data
+    plain = plain[: decryptor.update_into(sealed[_KEY_BYTES:-_TAG_BYTES], plain)]
+    decryptor.finalize()
+    end = 8 + int.from_bytes(plain[:8])
+    return Signed.model_validate_json(bytes(plain[8:end])), plain[end:]
+
+
+def open_answer(
+    envelopes: Sequence[memoryview], own: X25519PrivateKey, question: str, credentials: Credentials | None
+) -> tuple[list[str], list[memoryview]]:
+    """The parties and their replies, once every party that took part has vouched for them."""
+    try:
+        opened = [_unseal(own, sealed) for sealed in envelopes]
+        statements = [Statement.model_validate_json(signed.text) for signed, _ in opened]
+        parties, asked = statements[0].parties, digest(question.encode())
+    except (InvalidTag, ValueError, IndexError):
+        raise AccessError(_ALTERED) from None
+    if len(parties) != len(envelopes) or not len(opened[0][1]):
+        raise AccessError(_ALTERED)
+    for rank, (statement, (signed, reply)) in enumerate(zip(statements, opened, strict=True)):
+        if (statement.question, statement.parties, statement.rank) != (asked, parties, rank):
+            raise AccessError(_ALTERED)
+        if not len(reply) and statement.reply != statements[0].reply:
+            raise AccessError(f"{parties[rank]} vouches for another answer than {parties[0]} sent")
+        if credentials:  # without certificates anyone could have written the digest
+            author = credentials.trust.author(signed, f"the answer of {parties[rank]}")
+            if (author.role, author.rank, author.name) != ("party", rank, parties[rank]):
+                raise AccessError(f"the answer of {parties[rank]} is signed by {author}")
+            if len(reply) and digest(reply) != statement.reply:
+                raise AccessError(_ALTERED)
+    return parties, [reply for _, reply in opened if len(reply)]
