@@ -143,7 +143,7 @@ async def test_under_strict_the_size_of_a_search_does_not_show_that_a_value_is_a
         for name, table in tables.items():
             data = await running.federation.dataset(name)
             await data.schema()
-            # Rounding also seeks the neighbours, and how many searches share a round shows how close they lie.
+            # Rounding also seeks the neighbours, and the size of a round shows how close they lie.
             assert await data.quantile(0.5, waive="rounding") == np.median(table)
             sizes.append(running.federation.stats.pop("quantile").bytes)
     assert (abs(sizes[0] - sizes[1]) < 256) == (policy != "open")

@@ -118,21 +118,19 @@ def _default_log(party: str | None) -> Path:
 
 
 def _marks(head: Any) -> list[int]:
-    """Of all the figures in a reply's head."""
+    """Of all the figures in a reply's head: 1 is rounded, and more is withheld."""
     if not isinstance(head, dict):
         return []
-    return (
-        head.get("marks", [])
-        if "shape" in head and "at" in head
-        else [m for part in head.values() for m in _marks(part)]
-    )
+    if {"shape", "at"} <= head.keys() and isinstance(head["at"], int):
+        return list(head.get("marks", ()))
+    return [mark for part in head.values() for mark in _marks(part)]
 
 
 def _row(entry: dict[str, Any]) -> list[object]:
     request = entry.get("request", {})
     asked = [request.get("kind"), request.get("statistic"), request.get("dataset")]
     head = entry.get("released", {}).get("head", {})
-    marks = _marks(head) + [2] * sum(map(len, head.get("withheld", {}).values())) * ("places" in head)
+    marks = _marks(head) if entry["format"] > 1 else [2] * sum(map(len, head.get("withheld", {}).values()))
     counts = {"rounded": marks.count(1), "withheld": sum(mark > 1 for mark in marks)}
     detail = entry.get("reason") or ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     outcome = ": ".join(filter(None, [entry["event"], detail]))

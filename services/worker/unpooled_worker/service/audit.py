@@ -16,7 +16,7 @@ import platformdirs
 
 from unpooled.protocol.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_SECONDS = 30
 _START = "0" * 64
 _HASH_KEY = b', "hash": "'
