@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from cluster import cluster
 from unpooled import AccessError
@@ -56,7 +55,7 @@ async def test_an_altered_swapped_or_replayed_answer_is_refused(alter, tls, spli
 
 
 def test_only_every_partys_signature_on_the_same_reply_will_do(tmp_path):
-    key, reply, names = X25519PrivateKey.generate(), memoryview(b"a reply"), ["p0", "p1", "p2"]
+    key, reply, names = envelopes.Recipient(), memoryview(b"a reply"), ["p0", "p1", "p2"]
     members = trial(tmp_path, names)
     analyst, *parties = (
         Credentials.of(ClientSettings.load(server_address="127.0.0.1:1", **members[name]))
@@ -68,7 +67,7 @@ def test_only_every_partys_signature_on_the_same_reply_will_do(tmp_path):
             question=envelopes.digest(b"asked"), parties=names, rank=rank, reply=envelopes.digest(said)
         )
         content = [sent or said] if rank == 0 else []
-        return envelopes.seal(statement, content, key.public_key().public_bytes_raw(), signer)
+        return envelopes.seal(statement, content, key.public_key, signer)
 
     honest, other = [envelope(rank, signer) for rank, signer in enumerate(parties)], memoryview(b"another")
     assert envelopes.open_answer(honest, key, "asked", analyst) == (names, [reply])

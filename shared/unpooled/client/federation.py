@@ -11,14 +11,13 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from unpooled.client.dataset import Dataset
 from unpooled.protocol.errors import DataError, LimitError, LinkError, PeerError, UsageError
 from unpooled.protocol.messages import Answer, Ask, Progress, Signed, Status
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import OnProgress, Question, Request
-from unpooled.security.envelopes import open_answer
+from unpooled.security.envelopes import Recipient, open_answer
 from unpooled.security.identity import Credentials
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS, ClientSettings
 from unpooled.transport.dial import Line, dial
@@ -63,7 +62,7 @@ class Federation:
         self._turns = asyncio.Semaphore(_MAX_AT_ONCE)
         self._spare: tuple[Link, float] | None = None
         self._closed = False
-        self._key = X25519PrivateKey.generate()  # answers are sealed to it
+        self._recipient = Recipient()
 
     async def status(self, wait: bool = False) -> Status:
         """The parties as they are or, with `wait`, once all are connected."""
@@ -95,7 +94,7 @@ class Federation:
 
         def result() -> T:
             envelopes = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
-            parties, parts = open_answer(envelopes, self._key, text, self._credentials)
+            parties, parts = open_answer(envelopes, self._recipient, text, self._credentials)
             return request.result(Answered(parties, [cast(R, request.reply.unpack(part)) for part in parts]))
 
         try:
@@ -114,7 +113,7 @@ class Federation:
             kind=request.kind,
             dataset=dataset,
             parameters=request.parameters(),
-            reply_key=self._key.public_key().public_bytes_raw(),
+            reply_key=self._recipient.public_key,
             nonce=secrets.token_hex(16),
             time=time.time(),
         ).model_dump_json()

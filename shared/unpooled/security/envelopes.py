@@ -1,7 +1,9 @@
 """A party's part of an answer, signed by that party and sealed to the analyst. No I/O here."""
 
 import hashlib
+import os
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -11,10 +13,11 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from unpooled.protocol.errors import AccessError
-from unpooled.protocol.messages import Model, Signed
+from unpooled.protocol.messages import MAX_RANKS, Model, Signed
 from unpooled.security.identity import Credentials
 
-_KEY_BYTES, _TAG_BYTES, _BLOCK_BYTES = 32, 16, 16
+_KEY_BYTES, _NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 32, 12, 16, 16
+_HEAD_BYTES = _KEY_BYTES + _NONCE_BYTES
 _ALTERED = "the answer was altered, swapped or cut short on its way from the parties"
 
 
@@ -34,11 +37,34 @@ def digest(*parts: bytes | memoryview) -> bytes:
     return total.digest()
 
 
-def _cipher(own: X25519PrivateKey, other: bytes, tag: bytes | None = None) -> Cipher[modes.GCM]:
-    """The sender's key is new for each envelope, so one nonce serves."""
+def _shared_key(own: X25519PrivateKey, other: bytes) -> algorithms.AES:
     secret = own.exchange(X25519PublicKey.from_public_bytes(other))
-    key = HKDF(SHA256(), 32, None, b"unpooled answer 1").derive(secret)
-    return Cipher(algorithms.AES(key), modes.GCM(bytes(12), tag))
+    return algorithms.AES(HKDF(SHA256(), 32, None, b"unpooled answer 1").derive(secret))
+
+
+@lru_cache(64)
+def _sender(recipient: bytes) -> tuple[bytes, algorithms.AES]:
+    """A public key and the shared one. They are kept, since agreeing costs as much as a small request."""
+    own = X25519PrivateKey.generate()
+    return own.public_key().public_bytes_raw(), _shared_key(own, recipient)
+
+
+class Recipient:
+    """An analyst's key for the answers of one connection."""
+
+    def __init__(self) -> None:
+        own = X25519PrivateKey.generate()
+        self.public_key = own.public_key().public_bytes_raw()
+        self._key_with = lru_cache(MAX_RANKS)(partial(_shared_key, own))
+
+    def unseal(self, sealed: memoryview) -> tuple[Signed, memoryview]:
+        mode = modes.GCM(bytes(sealed[_KEY_BYTES:_HEAD_BYTES]), bytes(sealed[-_TAG_BYTES:]))
+        decryptor = Cipher(self._key_with(bytes(sealed[:_KEY_BYTES])), mode).decryptor()
+        plain = np.empty(len(sealed) + _BLOCK_BYTES, np.uint8).data
+        plain = plain[: decryptor.update_into(sealed[_HEAD_BYTES:-_TAG_BYTES], plain)]
+        decryptor.finalize()
+        end = 8 + int.from_bytes(plain[:8])
+        return Signed.model_validate_json(bytes(plain[8:end])), plain[end:]
 
 
 def seal(
@@ -49,10 +75,10 @@ def seal(
     signed = (credentials.sign(text) if credentials else Signed(text=text)).model_dump_json().encode()
     signed += b" " * (-len(signed) % 8)
     parts = [memoryview(len(signed).to_bytes(8) + signed), *reply]
-    own = X25519PrivateKey.generate()
-    sealed = np.empty(_KEY_BYTES + sum(map(len, parts)) + _TAG_BYTES, np.uint8).data
-    sealed[:_KEY_BYTES], at = own.public_key().public_bytes_raw(), _KEY_BYTES
-    encryptor = _cipher(own, recipient).encryptor()
+    (public_key, key), nonce = _sender(recipient), os.urandom(_NONCE_BYTES)
+    sealed = np.empty(_HEAD_BYTES + sum(map(len, parts)) + _TAG_BYTES, np.uint8).data
+    sealed[:_HEAD_BYTES], at = public_key + nonce, _HEAD_BYTES
+    encryptor = Cipher(key, modes.GCM(nonce)).encryptor()
     for part in parts:
         at += encryptor.update_into(part, sealed[at:])
     encryptor.finalize()
@@ -60,21 +86,12 @@ def seal(
     return sealed
 
 
-def _unseal(own: X25519PrivateKey, sealed: memoryview) -> tuple[Signed, memoryview]:
-    decryptor = _cipher(own, bytes(sealed[:_KEY_BYTES]), bytes(sealed[-_TAG_BYTES:])).decryptor()
-    plain = np.empty(len(sealed) + _BLOCK_BYTES, np.uint8).data
-    plain = plain[: decryptor.update_into(sealed[_KEY_BYTES:-_TAG_BYTES], plain)]
-    decryptor.finalize()
-    end = 8 + int.from_bytes(plain[:8])
-    return Signed.model_validate_json(bytes(plain[8:end])), plain[end:]
-
-
 def open_answer(
-    envelopes: Sequence[memoryview], own: X25519PrivateKey, question: str, credentials: Credentials | None
+    envelopes: Sequence[memoryview], own: Recipient, question: str, credentials: Credentials | None
 ) -> tuple[list[str], list[memoryview]]:
     """The parties and their replies, once every party that took part has vouched for them."""
     try:
-        opened = [_unseal(own, sealed) for sealed in envelopes]
+        opened = [own.unseal(sealed) for sealed in envelopes]
         statements = [Statement.model_validate_json(signed.text) for signed, _ in opened]
         parties, asked = statements[0].parties, digest(question.encode())
     except (InvalidTag, ValueError, IndexError):

@@ -32,7 +32,7 @@ class Profile:
         missing, negative, positive, *infinite = own.counts
         self.own_zeros = values.rows - missing - negative - positive
         self._ends, self._own_any = own.ends, values.rows > missing
-        self._limits = np.resize(level_limits, len(values))
+        self._limits = level_limits[np.arange(len(values)) % max(values.width, 1)]
         self._own_levels, too_many = own_levels(values, self.own_zeros, self._limits)
         numeric = ~values.text  # a label's code means nothing beyond its party
         counts = [values.rows - missing, missing, self._own_any]

@@ -38,9 +38,10 @@ class ExactColumns:
         wanted = dict(zip(statistics, applies, strict=True))
         found: dict[str, Figures] = {}
         if wanted.keys() & {*_OF_COUNT, "sum", "sumsq", "sem"}:
-            count, missing = self.counts()
-            errors = map(count.following, standard_errors(count.values))
-            found = dict(zip(_OF_COUNT, (count, missing, *errors), strict=True))
+            found["count"], found["missing"] = self.counts()
+        if wanted.keys() & _OF_COUNT[2:]:
+            errors = map(found["count"].following, standard_errors(found["count"].values))
+            found |= zip(_OF_COUNT[2:], errors, strict=True)
         shares = {name: share for name in wanted if (share := share_of(name)) is not None}
         if shares:
             sought = np.array([*map(wanted.get, shares), wanted.get("iq_mean", self.n < 0)]) & self.numbers

@@ -83,16 +83,19 @@ class ExactRelease:
         parts = np.array(groups + [count - 1] * overall, np.int64)
         highest = max((POWER_OF.get(name, 0) for name in statistics), default=0)
         highest = max(highest, 2) if highest and every_part else highest
-        applies = np.broadcast_to(wanted.applies, (len(statistics), len(asked)))[:, None]
-        applies = applies & np.isin(np.arange(count), parts)[:, None] & (every_part or not wanted.whole)
-        own, replies, wholes = answered_here(table, asked), [], []
+        applies = np.zeros((len(statistics), count, len(asked)), np.bool_)
+        if every_part or not wanted.whole:
+            applies.swapaxes(0, 1)[parts] = wanted.applies
+        schema, own, replies, wholes = table.columns, answered_here(table, asked), [], []
         for start in range(0, max(len(own), 1), BATCH_COLUMNS):
             places = own[start : start + BATCH_COLUMNS]
-            columns, nominal = asked[places], np.broadcast_to(wanted.nominal, len(asked))[places]
+            columns, nominal = asked[places], np.full(len(asked), wanted.nominal)[places]
             values = grouping.values(columns, overall or every_part)
             profile = rows.profile(values, highest, nominal * self.limits.max_levels)
             found = self._columns(grouping, profile, columns, nominal)
-            names = [table.columns.names[column] for column in columns.tolist()]
+            names, types = (
+                [*map(known.__getitem__, columns.tolist())] for known in (schema.names, schema.types)
+            )
             figures = [Figures(np.zeros((len(parts), 0, len(places))))]
             if (needed := applies[..., places].reshape(len(statistics), len(values))).any():
                 figures += [
@@ -103,7 +106,7 @@ class ExactRelease:
             reply = Summaries(
                 columns=names,
                 places=places.tolist(),
-                types=[table.columns.types[column] for column in columns.tolist()],
+                types=types,
                 statistics=[*statistics],
                 figures=Figures.joined(figures, axis=1),
                 levels={names[at]: levels for at, levels in found.levels(parts).items()},
