@@ -13,6 +13,7 @@ import unpooled
 from unpooled.security.certificates import trial
 from unpooled_tracker.server import tracker
 from unpooled_tracker.settings import TrackerSettings
+from unpooled_worker.disclosure.state import PartyState, write_whole
 from unpooled_worker.service.settings import WorkerSettings
 from unpooled_worker.service.worker import worker
 
@@ -119,6 +120,8 @@ async def cluster(shards, *, split="rows", policy="open", tls=False, page_values
                 "audit_path": folder / f"{party}.jsonl",
                 "threads": 2,
             }
+            # A known secret, so that a figure is rounded the same way in each run.
+            write_whole(PartyState(own["audit_path"], party).folder / "secret", party.encode().ljust(32))
             kind = paged(page_values) if page_values else WorkerSettings
             running.settings.append(kind.load(**own | members.get(party, {}) | settings))
             await running.start(rank)

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 import pytest
+from pydantic import BaseModel
 
 from unpooled.analyses.schema import SchemaReply
+from unpooled_worker.service.kinds import KINDS, analysis
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {
@@ -53,3 +56,21 @@ def test_the_tracker_and_the_sdk_load_none_of_the_workers_libraries():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "unpooled.client.federation" in loaded
     assert not loaded & {"numba", "pyarrow", "pandas", "distributed", "unpooled_worker"}
+
+
+def test_a_reply_has_no_number_outside_its_figures_but_labels_and_places():
+    def numeric(model):
+        for name, field in model.model_fields.items():
+            kinds = [field.annotation]
+            for kind in kinds:
+                kinds += get_args(kind)
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    yield from numeric(kind)
+            if any(kind in (int, float, bytes, Any) for kind in kinds):
+                yield f"{model.__name__}.{name}"
+
+    labels = {"BinCounts.edges", "Ensemble.categories", "Ensemble.classes", "Fitted.reference"}
+    labels |= {"LevelCounts.labels", "Summaries.groups"}
+    places = {"Ensemble.numbers", "Ensemble.sets", "Ensemble.width", "LevelCounts.cells", "Summaries.places"}
+    found = {name for kind in KINDS for name in numeric(analysis(kind).request.reply)}
+    assert found == labels | places | {"Ensemble.resumed", "Fitted.iterations"}

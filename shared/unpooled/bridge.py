@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from unpooled.protocol.errors import UsageError
 from unpooled.runtime import new_loop
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class LoopThread:
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """An interrupted caller cancels the work."""
+        if not self._thread.is_alive() or threading.current_thread() is self._thread:
+            work.close()  # nothing would ever run it
+            raise UsageError("a connection cannot be used from its own progress function, or after a fork")
         running = self.submit(work)
         try:
             return running.result()

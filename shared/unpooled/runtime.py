@@ -50,6 +50,12 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+
+
 def log(event: str, level: int = logging.INFO, **facts: object) -> None:
     logging.getLogger("unpooled").log(level, event, extra={"facts": facts})
 
@@ -80,9 +86,7 @@ def run_service(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], log
         # By default every chunk's memory goes back to the kernel, and is faulted in again.
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    log_as_json()
     logging.getLogger("unpooled").setLevel(log_level.upper())
 
     async def main() -> None:

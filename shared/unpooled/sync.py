@@ -47,6 +47,8 @@ class Blocking:
         self._target, self._session = target, session
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # copy and pickle ask before there is a target
+            raise AttributeError(name)
         found = getattr(self._target, name)
         if not inspect.iscoroutinefunction(found):
             return self._wrapped(found)

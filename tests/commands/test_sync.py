@@ -1,6 +1,7 @@
 """`unpooled.sync`, in scripts and beside a running loop, as in a notebook."""
 
 import asyncio
+import copy
 import gc
 import inspect
 import os
@@ -83,3 +84,14 @@ def test_a_script_that_never_closes_it_ends_quietly_and_leaves_no_copy(tmp_path)
     command = [sys.executable, "-c", program + "print(f.dataset('d').sum())"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert (done.stdout, done.stderr, [*tmp_path.iterdir()]) == ("3.0\n", "", [])
+
+
+def test_a_call_that_could_never_be_answered_is_refused_and_a_named_index_is_a_column():
+    frames = [pd.DataFrame({"x": [1.0, 2.0]}, index=index).rename_axis("id") for index in (range(2), [7, 3])]
+    with pytest.raises(unpooled.UsageError, match="expected a list"):
+        unpooled.sync.local({"d": {"north": frames[0]}})
+    with unpooled.sync.local({"d": frames}) as federation:
+        data = copy.copy(federation.dataset("d"))
+        assert data.sum(columns="id") == 11
+        with pytest.raises(unpooled.UsageError, match="its own progress function"):
+            data.boost("x", trees=100_000, progress=lambda _: data.sum())

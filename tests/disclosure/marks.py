@@ -58,5 +58,10 @@ def compare(guarded, exact, tolerance=lambda key, figures: None):
                 assert abs(cell.value - true[key]) <= most, key
         elif not isinstance(cell, Withheld):
             assert cell == true.get(key, 0), key
-    kinds["withheld"] += len(true.keys() - found.keys())
+    for key in true.keys() - found.keys():  # its label is withheld, and a row must stand for it
+        heads = key[0], "(others)", f"{str(key[0]).partition('[')[0]}[withheld 1]"
+        assert any(
+            isinstance(c, Withheld) and (k[0] in heads or "(others)" in k) for k, c in found.items()
+        ), key
+        kinds["withheld"] += 1
     return kinds

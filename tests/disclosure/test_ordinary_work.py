@@ -43,7 +43,9 @@ def of_table1(pooled):
         values, n = pooled[name].dropna(), true[name, "count", "", group]
         if statistic in ("mean", "std") and group == "overall":
             return moment_steps(values, values.nunique() <= 10)[statistic == "std"]
-        return (values.max() - values.min()) * (25 / n if statistic in ("mean", "std") else 1 / 3)
+        if statistic == "std":
+            return 0.8 * true[key]
+        return (values.max() - values.min()) * (25 / n if statistic == "mean" else 1 / 3)
 
     return tolerance
 
@@ -164,6 +166,13 @@ async def test_a_table_1_and_a_model_of_a_public_table(shared, name):
     async with both(shards) as (ask, _):
         tables, fits = await ask("table1", **table1), await ask("glm", **model)
     found = compare(*tables, of_table1(pooled)), compare(*fits, of_model)
+    for term, figures in fits[0].coefficients.items():
+        if (z := figures["statistic"]) is not None:  # rounding must not sway a test that is shown
+            assert z == pytest.approx(fits[1][term]["statistic"], abs=0.8, rel=0.2)
+    for column, figures in tables[0].variables.items():
+        if figures["p_value"] is not None:
+            ps = figures["p_value"], tables[1][column]["p_value"]
+            assert min(ps) > 0.03 or max(ps) < 0.1, column
     print(name, *(dict(kinds) for kinds in found))
     assert found[0]["withheld"] < 0.4 * found[0].total() and found[1]["withheld"] < 0.2 * found[1].total()
 
@@ -241,6 +250,7 @@ async def test_rules_add_at_most_six_rounds_however_wide_the_request():
         await ask("glm", "y", flags)
         await ask("corr")
         await ask("table1", "g", nominal=flags)
+        await ask("table1", "x9", columns=["g", "x1"], nominal=["g", "x1"])
         await ask("crosstab", "g", "x3", where={"x1": 0})
         await ask("quantile", np.linspace(0, 1, 41))
         await ask("univar", [2] * 80 + [1] * 3)

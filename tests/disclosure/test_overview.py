@@ -1,9 +1,12 @@
 """What any analyst gets under `strict`."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,8 +14,10 @@ import pytest
 from marks import cells, dealt, moment_steps
 
 from cluster import TRUSTING, cluster, policy_setting
-from unpooled import PolicyError, StorageError
+from unpooled import PolicyError, SettingsError, StorageError
 from unpooled.protocol.figures import Rounded, Withheld
+from unpooled_worker.cli import commands
+from unpooled_worker.disclosure.overview import Overview
 
 
 def people(rows=1000, seed=0):
@@ -133,16 +138,56 @@ async def test_it_is_renewed_once_every_party_agrees():
         assert "consent" in [entry["event"] for entry in running.audit(1)]
 
 
-async def test_other_parties_need_consent_and_other_people_do_not():
+def renew(running, rank, dataset="data"):
+    commands.renew(dataset, audit_path=running.settings[rank].audit_path, party=running.settings[rank].party)
+
+
+async def test_other_parties_need_a_recent_consent_whatever_their_rows():
     async with cluster(dealt(people(90)), policy="strict") as running:
         await running.data.schema()
         await running.stop(2)
         await running.start(2, party="newcomer")
-        with pytest.raises(PolicyError, match=r"other parties.*unpooled renew data"):
-            await running.data.schema()
         for rank, shard in enumerate(dealt(people(60, seed=1))):
             rewrite(running, rank, shard)
+            running.settings[rank].audit_path.unlink()  # as when a log is moved away
+            renew(running, rank)
+        with pytest.raises(SettingsError, match="p0 serves no dataset 'dtaa', only data"):
+            renew(running, 0, "dtaa")
+        os.utime(running.folder / "p0.jsonl.state/p0/data.renew", (0, time.time() - 8 * 86400))
+        with pytest.raises(PolicyError, match=r"other parties.*unpooled renew data"):
+            await running.data.schema()
+        renew(running, 0)
         assert (await running.data.schema()).rows == 60
+        for rank, shard in enumerate(dealt(people(45, seed=2))):  # too few to count as a change, but all new
+            rewrite(running, rank, shard)
+        assert (await running.data.schema()).rows == 45
+
+
+async def test_only_a_rule_that_it_uses_or_an_opened_column_renews_it():
+    table, closed = people(1050), {"version": 2, "closed_columns": ["age"]}
+    async with cluster(dealt(table[:1000]), policy=closed) as running:
+        assert (await running.data.describe())["age"]["mean"] is None
+        rewrite(running, 0, pd.concat([table[:1000:3], table[1000:]]))
+        policy_setting(running.folder, "p1", closed | {"rows_per_parameter": 12})
+        assert (await running.data.schema()).rows == 1000
+        for party in ("p0", "p1", "p2"):
+            policy_setting(running.folder, party, {"version": 2})
+        assert (await running.data.describe())["age"]["mean"] == pytest.approx(table.age.mean(), abs=0.3)
+
+
+async def test_parties_whose_copies_differ_all_take_the_latest():
+    table = people(1050)
+    async with cluster(dealt(table[:1000]), policy="strict") as running:
+        await running.data.schema()
+        stored = running.folder / "p0.jsonl.state/p0/data.overview"
+        first = Overview.read(stored.read_bytes())
+        rewrite(running, 0, pd.concat([table[:1000:3], table[1000:]]))
+        for rank in range(3):
+            renew(running, rank)
+        await running.data.schema()
+        stored.write_bytes(replace(first, origin=first.origin.model_copy(update={"made": 1})).saved())
+        await restart(running)
+        assert (await running.data.schema()).rows == 1050
 
 
 async def test_a_party_that_lost_its_copy_takes_the_others_and_a_damaged_one_is_named():

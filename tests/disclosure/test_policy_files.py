@@ -149,3 +149,13 @@ async def test_a_misspelt_closed_column_is_refused():
     ) as running:
         with pytest.raises(unpooled.SettingsError, match="p0: its policy closes 'post_code'"):
             await running.data.describe()
+
+
+async def test_a_list_of_the_trusted_holds_under_open_too_and_lists_take_a_star_and_any_kind():
+    shards = ["x\n" + "".join(f"{row + rank / 3}\n" for row in range(99)) for rank in range(3)]
+    policy = {"base": "open", "trusted": ["someone"], "analysts": ["*"], "requests": ["table1", "glm"]}
+    async with cluster(shards, policy=policy) as running:
+        found = await running.data.table1()
+        assert found.provenance.overview_made and found.rows in (295, 300)
+        with pytest.raises(unpooled.PolicyError, match="only the overview"):
+            await running.data.table1(where={"x": 1})

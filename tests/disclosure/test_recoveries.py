@@ -55,13 +55,12 @@ async def test_quantiles_of_subsets():
 
 
 async def test_a_file_that_gains_a_row_and_two_datasets_that_differ_by_one():
-    table, errors = people(2001), []
+    table = people(2001)
     shards, more = dealt(table[:-1]), dealt(table)
     async with cluster({"data": shards, "more": more}, policy="strict") as running:
         before, other = await running.data.describe(), await running.federation.dataset("more")
         for column in ("age", "income"):
             guess = differenced(before, await other.describe(), column)
-            errors.append(abs(guess - table[column].iloc[-1]) / table[column].std())
             assert guess != pytest.approx(table[column].iloc[-1], rel=0.01)
         more[2].to_csv(running.settings[2].data["data"], index=False)
         assert (await running.data.describe()).to_dict() == before.to_dict()
@@ -81,7 +80,8 @@ async def test_sums_by_three_columns_before_and_after_a_batch(batch):
         pd.concat([table[:2000:3], table[2000:]]).to_csv(running.settings[0].data["data"], index=False)
         await refused(running.data.sum(0, by=["region", "sex", "hiv"]))
         gained = (await running.data.sum(0, columns="income") - before).item()
-    assert gained == 0 if batch == 11 else gained != pytest.approx(table.income[2000:].sum(), rel=1e-4)
+    error = abs(gained / table.income[2000:].sum() - 1)
+    assert gained == 0 if batch == 11 else 1e-4 < error < 0.2
 
 
 async def test_models_means_and_covariances_that_differ_by_one_person():

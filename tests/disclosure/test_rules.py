@@ -60,7 +60,7 @@ async def test_only_what_must_be_is_touched(trusted):
     assert marks(described["fair"]) == marks(described["arm"]) == (set(), set())
     assert marks(described["smooth"]) == (ends, quartiles)
     assert marks(described["capped"]) == (ends - {"max"}, quartiles)
-    assert marks(described["outlier"]) == (ends | spread, quartiles)
+    assert marks(described["outlier"]) == (ends | spread, quartiles | {"mean"})
     assert marks(described["flag"])[0] == spread | {"mean", "iq_mean", "max", "range"}
     assert marks(described["grade"]) == ({"max", "range"}, spread | quartiles | {"mean", "iq_mean"})
     assert marks(described["nearly"])[0] == ends | {"missing"} and "count" in described["nearly"]["rounded"]
@@ -236,6 +236,68 @@ async def test_a_histogram_has_full_bins_or_withholds_the_small_ones():
         assert stated.counts[0] is None and stated.rounded and all(n % 5 == 0 for n in stated.counts[1:])
         assert len((await running.data.histogram(columns="smooth", bins=7))["smooth"].counts) == 7
         assert (await running.data.histogram(columns="scarce"))["scarce"].withheld
+
+
+async def test_narrow_bins_do_not_show_where_a_few_peoples_values_lie():
+    table, edges = study(), [0, 50, 100, 1000, 1999, 2001, 3000]
+    async with cluster(dealt(table), policy=TRUSTING) as running:
+        bars = (await running.data.histogram(columns="outlier", bins=edges))["outlier"]
+        groups = await running.data.mean(columns="y", by=Bins("outlier", edges))
+        fit = await running.data.glm("y", Bins("outlier", edges))
+        whole = await running.data.mean(columns="y", by=Bins("outlier", [50, 100]))
+    assert [count is None for count in bars.counts] == [False] * 2 + [True] * 4
+    assert len(groups) == 2 and "groups" in groups.withheld and groups.to_pandas().index[-1] == "(others)"
+    assert "1999" not in repr(groups) + repr(fit)
+    assert len(whole) == 3
+
+
+async def test_a_mean_beside_the_median_does_not_tell_an_outlier():
+    table = study()
+    async with cluster(dealt(table), policy=TRUSTING) as running:
+        groups = await running.data.describe(columns="outlier", by="arm")
+    for group in groups.values():  # the outlier moves its arm's mean by 6.5
+        assert "mean" in group["outlier"]["rounded"] and group["outlier"]["mean"] % 10 == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "rest", "few"),
+    [
+        ({"min_count": 11}, 0, [6123.0]),
+        ({"min_count": 11}, 1, [2.0] * 3),
+        ({"dominance": 0.85}, 0, [6123.0]),
+        ({"dominance": 0.85}, 1, [3777.0]),
+    ],
+)
+async def test_a_model_and_a_covariance_do_not_give_the_sum_of_a_group_that_rests_on_a_few(rule, rest, few):
+    rng = np.random.default_rng(0)
+    others = rng.integers(1, 4, 500) if few[0] < 5 else rng.normal(5000, 2000, 500)
+    table = pd.DataFrame({"y": [*others, *few, *[rest] * (500 - len(few))], "flag": [0] * 500 + [1] * 500})
+    table = table.assign(arm=np.where(table.flag, "b", "a"), reverse=1 - table.flag)
+    async with cluster(dealt(table), policy={"base": "open", **rule}) as running:
+        data, mean = running.data, table.y[500:].mean()
+        assert (await data.mean(columns="y", by="arm"))["b"].withheld
+        for fit in (await data.glm("y", "arm", reference={"arm": "b"}), await data.glm("y", "reverse")):
+            assert "intercept" in fit.rounded and fit["intercept"]["estimate"] != pytest.approx(
+                mean, rel=1e-4
+            )
+        fit = await data.glm("y", "arm")
+        assert {"intercept", "arm[b]"} <= {*fit.rounded, *fit.withheld}
+        for flag in ("flag", "reverse"):
+            assert ["y", flag] in (await data.cov(columns=["y", flag])).rounded
+
+
+async def test_a_test_that_rounding_could_sway_is_withheld():
+    table = study().assign(event=lambda t: ((t.index % 2 == 0) & (t.index < 200) | (t.index < 20)) * 1)
+    table["score"] = np.where(table.index < 3, 4, table.index // 2 % 3)
+    async with cluster(dealt(table), policy=TRUSTING) as running:
+        fit = await running.data.glm("event", ["arm", "y"], family="binomial")
+        waived = await running.data.glm("event", ["arm", "y"], family="binomial", waive="rounding")
+        compared = await running.data.table1("arm", columns=["score", "nearly"])
+    term = fit["arm[treated]"]
+    assert term["estimate"] < -2 and term["p_value"] is term["odds_ratio_ci_low"] is None
+    assert "too coarsely" in fit.withheld["arm[treated] test"] and not waived.withheld
+    assert fit["y"]["statistic"] == pytest.approx(waived["y"]["statistic"], abs=0.4)
+    assert "too coarsely" in compared["score"]["withheld"]["p_value"] and compared["nearly"]["p_value"]
 
 
 def routes(data, column):

@@ -5,7 +5,7 @@ An analysis knows no policy. A reply can hold only the `Figures` that come back.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,6 +43,14 @@ class Counts:
     nearby: Integers | int = 0  # the least difference, other than 0, from another count that may be known
 
 
+class Basis(NamedTuple):
+    """For each estimate, what could be worked out from it."""
+
+    own: Integers  # the least count, other than 0, that it would give back by itself
+    together: Integers  # and with the other estimates
+    shares: Floats  # as `Sides.shares`, of the group's sum that it would give back
+
+
 @dataclass(frozen=True)
 class Estimates:
     """Figures that mix columns. What is needed only under a rule is a function, and may take a round."""
@@ -54,12 +62,12 @@ class Estimates:
     profile: Profile  # of the numeric columns, to at least the second power
     profiled: Integers  # those columns
     columns: Integers  # in rows: the places in `profile` of the columns whose spread each holds, or -1
-    # For each: the least count, other than 0, that it would give back by itself; and with the others.
-    cells: Callable[[], tuple[Integers, Integers]]
+    basis: Callable[[], Basis]
     # For each: its standard error, and the most that one person moves it.
     influence: Callable[[], tuple[Floats, Floats]]
     joint: bool = False  # they come from one fit, so each tells of the others
     parameters: int = 0  # that are fitted to the rows and shown
+    terms: int = 0  # the first so many values are followed by their standard errors
 
 
 def least_count(*counts: Integers | int, axis: int | None = None) -> Integers:
@@ -79,7 +87,8 @@ class Release(Protocol):
     def counts(self, rows: Rows, found: Counts) -> Figures:
         """Two rows: the counts, and what each leaves of the total."""
 
-    def estimates(self, found: Estimates) -> Figures: ...
+    def estimates(self, found: Estimates) -> Figures:
+        """The values, and after them each term's test statistic."""
 
     def within_limits(self, values: ArrayLike) -> Figures:
         """What an algorithm has found that kept to the table's `Limits`."""

@@ -46,7 +46,6 @@ class BoostedTrees(Result):
         self.rounded = marks_of(("base_score", cell) for cell in reply.base_score.cells())["rounded"]
         self.history = dict(zip(request.metrics, reply.history.values.T.tolist(), strict=True))  # by round
         self.resumed = reply.resumed  # rounds that were finished before a party was lost
-        self.provenance = reply.provenance
         leaves = int((self._nodes[:, 0] < 0).sum())
         self.trees = (2 * leaves - len(self._nodes)) // len(reply.base_score.values)  # for each class
 

@@ -25,7 +25,7 @@ class Matrix(Result):
     """
 
     def __init__(self, reply: Pairs, statistic: str) -> None:
-        self.statistic, self.columns, self.provenance = statistic, reply.columns, reply.provenance
+        self.statistic, self.columns = statistic, reply.columns
         self.values, self.rows, self._reply = reply.figures.values, reply.rows.values, reply
         self.withheld: dict[str, dict[str, str]] = {}
         self.rounded: list[list[str]] = []

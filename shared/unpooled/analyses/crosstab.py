@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from unpooled.analyses.comparisons import Comparison, expected_counts
-from unpooled.analyses.summaries import Summaries
+from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Cell, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered
@@ -15,7 +15,13 @@ from unpooled.protocol.terms import MAX_GROUPS, PARTY, Term
 from unpooled.render.grid import Grid, p_value, text_of
 from unpooled.render.result import Result, pandas
 
-_OTHERS = "(others)"
+
+def _with_others(labels: list[str]) -> list[str]:
+    """In more brackets, should the data have that label."""
+    others = OTHERS
+    while others in labels:
+        others = f"({others})"
+    return [*labels, others]
 
 
 class CrossTable(Result):
@@ -34,15 +40,18 @@ class CrossTable(Result):
         cells: list[list[Cell]] = [[part.get(label, 0) for label in listed] for part in parts]
         self._totals = reply.figures[:, 0, 0].cells(int)
         if found.unlisted:
-            self.levels, cells = [*self.levels, _OTHERS], [[*row, Withheld(found.unlisted)] for row in cells]
+            self.levels, cells = (
+                _with_others(self.levels),
+                [[*row, Withheld(found.unlisted)] for row in cells],
+            )
         if reply.unlisted:
-            names, cells = [*names, _OTHERS], [*cells, [Withheld(reply.unlisted)] * len(self.levels)]
+            names, cells = _with_others(names), [*cells, [Withheld(reply.unlisted)] * len(self.levels)]
             self._totals.append(Withheld(reply.unlisted))
         if transposed:
             self.row, self.column, self.levels, names = self.column, self.row, names, self.levels
             cells = [list(row) for row in zip(*cells, strict=True)]
             self._totals = [following(sum(value_of(cell) or 0 for cell in row), *row) for row in cells]
-        self._cells, self.provenance = dict(zip(names, cells, strict=True)), reply.provenance
+        self._cells = dict(zip(names, cells, strict=True))
         self.counts = {
             n: dict(zip(self.levels, map(value_of, row), strict=True)) for n, row in self._cells.items()
         }

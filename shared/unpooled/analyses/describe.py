@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from unpooled.analyses.groups import Groups, by_group
-from unpooled.analyses.summaries import DESCRIBED, Summaries
+from unpooled.analyses.summaries import DESCRIBED, OTHERS, Summaries
 from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, value_of
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import By, Columns, Nominal, Request
@@ -126,7 +126,7 @@ class Description(Result):
             short = value_of(percent) and float(number(value_of(percent), 3))
             cells.append([elided(label, 20), level_cell(column, label), following(short, percent)])
         if name in self._unlisted:
-            cells.append(["(others)" if cells else "(all)", *[Withheld(column["withheld"]["levels"])] * 2])
+            cells.append([OTHERS if cells else "(all)", *[Withheld(column["withheld"]["levels"])] * 2])
         first, *others = cells or [[None] * 3]
         lead = [name, *(cell_of(column, key) for key in ("count", "missing", "categories"))]
         return [[*lead, *first], *([*[""] * len(lead), *row] for row in others)]

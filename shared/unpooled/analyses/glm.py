@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from unpooled.analyses.comparisons import special
-from unpooled.protocol.figures import Cell, Figures, following, marks_of, value_of
+from unpooled.protocol.figures import Cell, Figures, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import Nominal, OneVariable, Request, Spelling, held_as, terms_of
 from unpooled.protocol.terms import ColumnName, Label, Variables, as_label, written
@@ -25,7 +25,7 @@ class Fitted(Reply):
     terms: list[str]
     reference: dict[str, Label]
     rows: Figures  # complete, and incomplete
-    coefficients: Figures  # the estimates, and their standard errors
+    coefficients: Figures  # the estimates, their standard errors and their test statistics
     fit: Figures  # the deviance, the null deviance and the log-likelihood
     iterations: int
 
@@ -33,7 +33,8 @@ class Fitted(Reply):
 class Regression(Result):
     """`fit["age"]["estimate"]` is a figure. Tests and intervals use t if Gaussian, and otherwise z.
 
-    `withheld` and `rounded` name terms, whose figures share their mark, and the model's own figures.
+    `withheld` and `rounded` name terms and the model's own figures. `withheld["TERM test"]` is for a term
+    that has an estimate, but no test or interval.
     """
 
     @np.errstate(all="ignore")
@@ -54,8 +55,7 @@ class Regression(Result):
         self.rows, self.incomplete, self.df_residual, *fit = map(value_of, self._own.values())
         self.deviance, self.null_deviance, self.log_likelihood, self.aic = fit
 
-        estimate, error = reply.coefficients.values
-        statistic, tail = estimate / error, (1 - confidence) / 2
+        (estimate, error, statistic), tail = reply.coefficients.values, (1 - confidence) / 2
         if family == "gaussian":
             p, reach = special().stdtr(df, -abs(statistic)), -special().stdtrit(df, tail) * error
         else:
@@ -66,19 +66,25 @@ class Regression(Result):
             figures |= {ratio: np.exp(estimate)} | {
                 f"{ratio}_{key}": np.exp(end) for key, end in ends.items()
             }
+        basis = {"estimate": 0, ratio: 0, "std_error": 1}  # all else goes with the statistic
+        released = [reply.coefficients[:, at].cells() for at in range(len(reply.terms))]
         self._terms = {
             term: {
-                key: following(float(v[at]), *reply.coefficients[:, at].cells()) for key, v in figures.items()
+                key: following(float(v[at]), released[at][basis.get(key, 2)]) for key, v in figures.items()
             }
             for at, term in enumerate(reply.terms)
         }
         self.coefficients = {
             term: {key: value_of(cell) for key, cell in cells.items()} for term, cells in self._terms.items()
         }
-        marks = marks_of(
-            [*((term, cells["estimate"]) for term, cells in self._terms.items()), *self._own.items()]
-        )
-        self.withheld, self.rounded, self.provenance = marks["withheld"], marks["rounded"], reply.provenance
+        named = [(term, cells["estimate"]) for term, cells in self._terms.items()]
+        named += [
+            (f"{term} test", test)
+            for term, (value, _, test) in zip(reply.terms, released, strict=True)
+            if isinstance(test, Withheld) and not isinstance(value, Withheld)
+        ]
+        marks = marks_of([*named, *self._own.items()])
+        self.withheld, self.rounded = marks["withheld"], marks["rounded"]
 
     def __getitem__(self, term: str) -> dict[str, Any]:
         return self.coefficients[term]

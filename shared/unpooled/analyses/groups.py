@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from unpooled.analyses.summaries import Summaries
+from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.analyses.values import Scalar
 from unpooled.protocol.figures import Cell, Withheld, marked, marks_of, value_of
 from unpooled.protocol.replies import Answered
@@ -21,7 +21,7 @@ class Groups(Result, Mapping[Any, T]):
     """
 
     def __init__(self, reply: Summaries, result: Callable[[Summaries, int], T]) -> None:
-        self.by, self.provenance, self._labels = reply.by, reply.provenance, reply.groups
+        self.by, self._labels = reply.by, reply.groups
         keys = [labels[0] if len(labels) == 1 else labels for labels in reply.groups]
         self._sizes, self._results = reply.rows.cells(int), {k: result(reply, n) for n, k in enumerate(keys)}
         self.rows = {key: value_of(size) for key, size in zip(keys, self._sizes, strict=True)}
@@ -49,7 +49,14 @@ class Groups(Result, Mapping[Any, T]):
         return {"by": self.by, "groups": groups, "withheld": self.withheld, "rounded": self.rounded}
 
     def _frame(self) -> Any:
-        """Indexed by group."""
+        """Indexed by group, with a row of NaN for those that are not listed."""
+        frame = self._listed_frame()
+        if self._unlisted and len(frame):
+            others = (OTHERS, *[""] * (frame.index.nlevels - 1)) if frame.index.nlevels > 1 else OTHERS
+            return frame.reindex(pandas().Index([*frame.index, others]).set_names(frame.index.names))
+        return frame
+
+    def _listed_frame(self) -> Any:
         if not self._results:
             return pandas().DataFrame()
         if isinstance(first := next(iter(self._results.values())), Scalar):
@@ -77,7 +84,7 @@ class Groups(Result, Mapping[Any, T]):
         ]
         if self._unlisted:
             blank = [""] * (len(self.by) + first.keys - 1)
-            rows.append(["(others)", *blank, *[self._unlisted] * (len(first.heads) - first.keys)])
+            rows.append([OTHERS, *blank, *[self._unlisted] * (len(first.heads) - first.keys)])
         return Grid([*self.by, *first.heads], rows, digits=first.digits, keys=len(self.by) + first.keys)
 
 

@@ -40,7 +40,7 @@ class Histograms(Result):
     """`histograms["age"]` has its `Bars`."""
 
     def __init__(self, reply: Summaries) -> None:
-        self.provenance, self.bins = reply.provenance, reply.bins
+        self.bins = reply.bins
         self.columns = {name: _bars(found) for name, found in reply.bins.items()}
 
     def __getitem__(self, column: str) -> Bars:

@@ -19,7 +19,7 @@ class SchemaReply(Reply):
 class Layout(Result):
     def __init__(self, answer: Answered[SchemaReply]) -> None:
         reply, self.parties = answer.reply, answer.parties
-        self.split, self.columns, self.provenance = reply.split, reply.columns, reply.provenance
+        self.split, self.columns = reply.split, reply.columns
         (self._rows,) = reply.rows.cells(int)
         own = marked({"rows": self._rows})
         self.rows, self.withheld, self.rounded = own["rows"], own["withheld"], own["rounded"]

@@ -12,6 +12,7 @@ from unpooled.protocol.messages import Model
 from unpooled.protocol.replies import Reply
 from unpooled.protocol.terms import Label, written
 
+OTHERS = "(others)"  # in place of the labels that are withheld
 ColumnType = Literal["scale", "nominal", "ordinal"]
 # A description's figures for a column of type scale; the first two also for a nominal one.
 DESCRIBED = (

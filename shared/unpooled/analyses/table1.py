@@ -6,7 +6,7 @@ from typing import Any
 
 from unpooled.analyses.comparisons import Comparison
 from unpooled.analyses.describe import Column, described, level_cell, percent_cell
-from unpooled.analyses.summaries import Summaries
+from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, marks_of, value_of
 from unpooled.protocol.replies import Answered
@@ -25,7 +25,8 @@ def _compared(groups: Sequence[Column], levels: list[str] | None, unlisted: list
         cells = [[cell_of(group, key) for group in groups] for key in ("count", "mean", "variance")]
     else:
         cells = [[level_cell(group, level) for level in levels] for group in groups]
-    inputs, found = [*unlisted, *(cell for row in cells for cell in row)], Comparison()
+    errors = [cell_of(group, "sem") for group in groups]  # withheld where rounding could sway the test
+    inputs, found = [*unlisted, *(cell for row in cells for cell in row), *errors], Comparison()
     if not isinstance(following(0, *inputs), Withheld) and len(levels or ()) <= _MAX_LEVELS:
         values = [[*map(value_of, row)] for row in cells]
         found = Comparison.of_means(*values) if levels is None else Comparison.of_counts(values)
@@ -64,7 +65,7 @@ class Table1(Result):
         *arms, overall = (described(reply, part) for part in range(len(names) + 1))
         self.rows, self.parties, self.by = value_of(self._rows), answer.parties, reply.by
         self.groups = {name: value_of(size) for name, size in zip(names, self._sizes, strict=True)}
-        self.provenance, self._counts = reply.provenance, reply.levels
+        self._counts = reply.levels
         self._others = [Withheld(reply.unlisted)] if reply.unlisted else []
         marks = marks_of([("rows", self._rows), *(("groups", n) for n in [*self._others, *self._sizes])])
         self.withheld, self.rounded = marks["withheld"], marks["rounded"]
@@ -95,7 +96,7 @@ class Table1(Result):
 
     @property
     def _heads(self) -> list[str]:
-        return ["overall", *self.groups, *["(others)"] * len(self._others)]
+        return ["overall", *self.groups, *[OTHERS] * len(self._others)]
 
     def _grids(self) -> list[Grid]:
         rows: list[list[Cell]] = [["n", "", self._rows, *self._sizes, *self._others]]
@@ -114,7 +115,7 @@ class Table1(Result):
             else:
                 lines += [[level, *(_with_percent(c, level) for c in columns)] for level in levels]
                 lines += [
-                    ["(others)" if levels else "(all)", *[why] * len(columns)] for why in self._unlisted(name)
+                    [OTHERS if levels else "(all)", *[why] * len(columns)] for why in self._unlisted(name)
                 ]
             if columns[0]["missing"] != 0:
                 lines.append(["(missing)", *(cell_of(c, "missing") for c in columns)])
@@ -128,6 +129,8 @@ class Table1(Result):
             title += f", by {', '.join(self.by)}"
             means = "Welch's t-test" if len(self.groups) == 2 else "one-way ANOVA"
             notes.append(f"p: {means} for means, chi-square for counts. SMD: standardised mean difference.")
+            if self._others:
+                notes.append("To test the listed groups alone, pick them with `where`.")
             if not self.withheld and not self.rounded and (left := self.rows - sum(self.groups.values())):
                 notes.append(f"Rows that count overall but are in no group: {left:,}.")
         return [

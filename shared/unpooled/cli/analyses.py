@@ -24,19 +24,27 @@ METHODS = [name for name, method in vars(Dataset).items() if hasattr(method, "re
 
 
 class RequestFlags:
-    def __init__(self, request: type[Request[Any, Any]], without: tuple[str, ...] = ()) -> None:
+    def __init__(self, request: type[Request[Any, Any]]) -> None:
         hints = get_type_hints(request, include_extras=True)
         self._parsers: dict[str, Callable[[Any], Any]] = {}
         self.flags: list[inspect.Parameter] = []
         for field in sorted(dataclasses.fields(request), key=lambda field: field.name in ("where", "waive")):
             notes = {type(note): note for note in getattr(hints[field.name], "__metadata__", ())}
-            if field.name in without or FieldInfo not in notes or not notes[FieldInfo].description:
+            if FieldInfo not in notes or not notes[FieldInfo].description:
                 continue
             form = FORMS[notes[Spelling].name if Spelling in notes else None]
             default = f"Default: {field.default}." if isinstance(field.default, str | int | float) else ""
             help = " ".join(filter(None, [notes[FieldInfo].description, form.help, default]))
             required = field.default is dataclasses.MISSING
-            self.flags.append(flag(field.name, form.kind, help, "Parameters", required))
+            self.flags.append(
+                flag(
+                    field.name,
+                    bool if isinstance(field.default, bool) else form.kind,
+                    help,
+                    "Parameters",
+                    required,
+                )
+            )
             self._parsers[field.name] = form.parse
 
     def take(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def __getattr__(name: str) -> Callable[..., None]:
     return analysis_flags(with_flags(*flags.flags)(command))
 
 
-_AGGREGATE, _BOOST, _REPORT = RequestFlags(Aggregate), RequestFlags(Boost), RequestFlags(Baseline, ("waive",))
+_AGGREGATE, _BOOST, _REPORT = RequestFlags(Aggregate), RequestFlags(Boost), RequestFlags(Baseline)
 
 
 @analysis_flags

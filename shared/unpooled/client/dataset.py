@@ -127,10 +127,11 @@ class Dataset:
         columns: Sequence[str] | None = None,
         nominal: Sequence[str] = (),
         where: Where | None = None,
+        waive: Sequence[str] = (),
         title: str = "Study report",
     ) -> Report:
         """The parties, missing data, Table 1, histograms and correlations, for `.save("study.html")`."""
-        asked = Baseline.of(by, columns=columns, nominal=nominal, where=where)
+        asked = Baseline.of(by, columns=columns, nominal=nominal, where=where, waive=waive)
         if (count := len(asked.columns or (await self.schema()).columns)) > MAX_COLUMNS + bool(by):
             raise LimitError(
                 f"{count:,} columns are past a report's limit of {MAX_COLUMNS}; name the columns to use"
@@ -138,7 +139,9 @@ class Dataset:
         table = await self.federation.ask(self.name, asked)
         if not (scale := [name for name, found in table.variables.items() if found["type"] == "scale"]):
             return Report(title, table, None, None)
-        histograms = await self.histogram(columns=scale, where=where)
+        histograms = await self.histogram(columns=scale, where=where, waive=waive)
         if table.provenance and table.provenance.overview_made:
             return Report(title, table, histograms, None)
-        return Report(title, table, histograms, await self.corr(columns=scale[:MAX_IN_MAP], where=where))
+        return Report(
+            title, table, histograms, await self.corr(columns=scale[:MAX_IN_MAP], where=where, waive=waive)
+        )

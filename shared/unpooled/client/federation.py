@@ -17,6 +17,7 @@ from unpooled.protocol.errors import DataError, LimitError, LinkError, PeerError
 from unpooled.protocol.messages import Answer, Ask, Progress, Signed, Status
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import OnProgress, Question, Request
+from unpooled.render.result import Result
 from unpooled.security.envelopes import Recipient, open_answer
 from unpooled.security.identity import Credentials
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS, ClientSettings
@@ -95,7 +96,10 @@ class Federation:
         def result() -> T:
             envelopes = [whole[begin:end] for begin, end in pairwise(accumulate(answer.sizes, initial=0))]
             parties, parts = open_answer(envelopes, self._recipient, text, self._credentials)
-            return request.result(Answered(parties, [cast(R, request.reply.unpack(part)) for part in parts]))
+            answered = Answered(parties, [cast(R, request.reply.unpack(part)) for part in parts])
+            if isinstance(made := request.result(answered), Result):
+                made.provenance = answered.reply.provenance
+            return made
 
         try:
             return result() if len(whole) < _MAX_BYTES_ON_LOOP else await asyncio.to_thread(result)

@@ -40,6 +40,11 @@ def party_names(paths: Sequence[str]) -> list[str]:
     return names if usable else [f"party{rank}" for rank in range(len(paths))]
 
 
+def _has_named_index(frame: Any) -> bool:
+    names = getattr(getattr(frame, "index", None), "names", ())
+    return any(names) and not {*names} & {*frame.columns}
+
+
 def _saved(shard: Any, path: Path) -> str:
     """A path as it is, and a data frame as an Arrow file at `path`."""
     if isinstance(shard, str | bytes | os.PathLike):
@@ -47,7 +52,8 @@ def _saved(shard: Any, path: Path) -> str:
     import pyarrow
 
     try:
-        table = pyarrow.table(shard)
+        # pyarrow keeps a pandas index as a column only if it is not a range.
+        table = pyarrow.table(shard.reset_index() if _has_named_index(shard) else shard)
     except (TypeError, ValueError, pyarrow.ArrowException) as error:
         raise UsageError(
             f"{path.stem}: expected a path, or a data frame with one type a column ({error})"
@@ -65,6 +71,10 @@ def _plan(datasets: Datasets, parties: Sequence[str] | None, folder: Path) -> li
         )
     shards = {}
     for number, (name, given) in enumerate(datasets.items()):
+        if isinstance(given, Mapping):
+            raise UsageError(
+                f"{name}: expected a list with a path or a data frame per party; `parties` names them"
+            )
         several = isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape")
         shards[name] = [
             _saved(shard, folder / str(number) / f"party{rank}.arrow")

@@ -34,7 +34,9 @@ class Reply(Model):
         arrays: list[Any] = []
         text = self.model_dump_json(context=arrays).encode()
         text += b" " * (-len(text) % 8)
-        values = (np.ascontiguousarray(array, "<f8").reshape(-1).view(np.uint8).data for _, array in arrays)
+        # Every party signs these bytes, and processors differ in the bits of the NaN that they make.
+        alike = (np.where(np.isnan(array), np.nan, array) if self.joint else array for _, array in arrays)
+        values = (np.ascontiguousarray(array, "<f8").reshape(-1).view(np.uint8).data for array in alike)
         return [memoryview(len(text).to_bytes(8) + text), *values]
 
     @classmethod

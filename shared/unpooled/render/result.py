@@ -13,7 +13,7 @@ from unpooled.render.grid import Grid
 class Result:
     """A subclass gives its `_grids` and `_figures`. Each public form adds the policy and the marks."""
 
-    provenance: Provenance | None = None
+    provenance: Provenance | None = None  # the federation sets it
 
     def _grids(self) -> list[Grid]:
         """For people."""

@@ -148,9 +148,9 @@ def chunks(page: Page, slots: Sequence[int], width: int) -> Iterator[Floats]:
 
 
 def pooled_floats(pool: Pool, values: Floats) -> Floats:
-    """The sums of numbers from 0 to 2^100, to within 2^-128, in one round."""
+    """The sums of numbers of up to 2^100 in size, to within 2^-128, in one round."""
     span = -4, 4
-    own = Fixed.of(np.nan_to_num(values).clip(0, 2.0**100).ravel(), *span)
+    own = Fixed.of(np.nan_to_num(values).clip(-(2.0**100), 2.0**100).ravel(), *span)
     return pool.sum_exact(np.zeros(0, np.int64), [own], [span])[1][0].rounded().reshape(values.shape)
 
 

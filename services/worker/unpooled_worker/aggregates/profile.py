@@ -19,6 +19,8 @@ from .search import Found, search
 from .sorted_scan import sum_between
 from .values import ColumnValues
 
+FEW_LEVELS = 10
+
 
 class Profile:
     """Takes one round to make: the counts, and the sums of powers up to `highest`.
@@ -53,6 +55,11 @@ class Profile:
         levels = Levels.of(self.values, self.pool, self._own_levels, too_many, int(sizes[~too_many].sum()))
         too_many |= levels.sizes > self._limits
         return levels
+
+    @lazy
+    def few_levels(self) -> Flags:
+        """Up to so many, a run's moments may be equations enough for its counts."""
+        return np.asarray(~self.levels.too_many & (self.levels.sizes <= FEW_LEVELS))
 
     @lazy
     def own_ends(self) -> list[Floats]:

@@ -18,8 +18,9 @@ from unpooled_worker.aggregates.products import (
     pooled_floats,
     tops_of,
 )
-from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.findings import Counts, Estimates, Release, least_count
+from unpooled_worker.aggregates.sides import SIDE_SUMS, Sides, side_sums
+from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.row_keys import short_keys
 from unpooled_worker.tables.rows import Rows
@@ -64,13 +65,16 @@ def _page_keys(page: Page, slots: list[int]) -> Floats:
     return sums
 
 
-def _page_cells(page: Page, slots: list[int], floors: Floats) -> Floats:
-    """The rows in which i and j both stand out, and those in which i does and j has a value."""
-    counts = np.zeros((2, len(slots), len(slots)))
+def _page_cells(page: Page, slots: list[int], two: Flags, means: Floats, spreads: Floats) -> Floats:
+    """The rows in which i and j both stand out, those in which i does and j has a value, and i's sides."""
+    counts, sides = np.zeros((2, len(slots), len(slots))), np.zeros((SIDE_SUMS, 2 * two.sum(), len(slots)))
     for chunk in _chunks(page, slots):
-        out = np.where(np.isnan(floors)[:, None], np.abs(chunk) > 0, chunk > floors[:, None]).astype(float)
-        counts += [out @ out.T, out @ np.isfinite(chunk).T.astype(float)]
-    return counts
+        present = np.isfinite(chunk).astype(float)
+        out = np.where(two[:, None], chunk > means[:, None], np.abs(chunk) > 0).astype(float)
+        counts += [out @ out.T, out @ present.T]
+        if two.any():
+            sides += side_sums(np.vstack([out[two], present[two] - out[two]]), chunk, means, spreads)
+    return np.append(counts, sides)
 
 
 @np.errstate(all="ignore")
@@ -106,15 +110,20 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     def keys() -> Integers:
         return sum(rows.map(_page_keys, slots, kind=rows.keyed), none[0]).astype(np.int64).ravel()
 
-    def cells() -> tuple[Integers, Integers]:
+    def basis() -> Basis:
         """A column of two values splits the pair's rows, and only rows without a 0 add to a product."""
         two = (profile.levels.sizes == 2) & ~profile.levels.too_many
-        own = sum(rows.map(_page_cells, slots, np.where(two, moments.mean, np.nan)), none)
-        out, first = table.pool.sum(own.astype(np.int64))
+        pages = rows.map(_page_cells, slots, two, moments.mean, moments.std)
+        own = sum(pages, np.zeros(none.size + SIDE_SUMS * 2 * two.sum() * width))
+        counts, sums = np.split(pooled_floats(table.pool, own), [none.size])
+        out, first = counts.reshape(none.shape).astype(np.int64)
+        sides, shares = Sides(sums.reshape(SIDE_SUMS, 2, two.sum(), width)), none.copy()
         split = least_count(first, both - first) * two[:, None]
+        split[two] = least_count(split[two], *sides.differing(profile.few_levels) * ~two)
+        shares[:, two] = sides.shares().max(axis=1) * ~two
         corners = least_count(first - out, first.T - out, both - first - first.T + out) * np.outer(two, two)
         least = least_count(out, split, split.T, corners).ravel()
-        return least, least
+        return Basis(least, least, np.maximum(shares, shares.swapaxes(1, 2)).reshape(2, -1))
 
     @np.errstate(all="ignore")
     def influence() -> tuple[Floats, Floats]:
@@ -127,7 +136,7 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     nearby = least_count(alone, alone.T, rows.count - both - alone - alone.T).ravel()
     counts = release.counts(rows, Counts(both.ravel(), rows.count, keys, nearby))[0]
     pairs = np.indices((width, width)).reshape(2, -1)
-    found = Estimates(values.ravel(), both.ravel(), rows, counts, profile, columns, pairs, cells, influence)
+    found = Estimates(values.ravel(), both.ravel(), rows, counts, profile, columns, pairs, basis, influence)
     figures = release.estimates(found)
     return Pairs(
         columns=[table.columns.names[column] for column in columns.tolist()],

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 from collections import deque
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -95,15 +94,15 @@ def renew(
         The worker's audit log, beside which it keeps its overviews.
     """
     from unpooled_worker.disclosure.state import PartyState
-    from unpooled_worker.service.audit import AuditLog, read
+    from unpooled_worker.service.audit import AuditLog
 
     log = AuditLog(audit_path or _default_log(party))
-    parties = {entry["party"] for entry in read(log.path) if entry["event"] == "started"}
-    if len(chosen := parties & {party} if party else parties) != 1:
-        raise SettingsError(f"--party: {log.path} is the log of {', '.join(sorted(parties)) or 'no party'}")
-    if not re.fullmatch(r"\w[\w .@+-]{0,63}", dataset):
-        raise SettingsError(f"{dataset!r} is not the name of a dataset")
-    log.write("consent", party=(party := chosen.pop()), dataset=dataset)
+    served = PartyState.served(log.path)
+    if len(chosen := served.keys() & {party} if party else {*served}) != 1:
+        raise SettingsError(f"--party: {log.path} is the log of {', '.join(served) or 'no party'}")
+    if dataset not in served[party := chosen.pop()]:
+        raise SettingsError(f"{party} serves no dataset {dataset!r}, only {', '.join(served[party])}")
+    log.write("consent", party=party, dataset=dataset)
     PartyState(log.path, party).consent(dataset)
     print(f"{party} agrees to one new overview of {dataset}, within 7 days.")
 
@@ -113,7 +112,9 @@ def _default_log(party: str | None) -> Path:
 
     logs = [default_path(party)] if party else sorted(default_folder().glob("*.jsonl"))
     if len(logs) != 1:
-        raise SettingsError(f"{default_folder()} holds {len(logs)} logs: name a file, or --party")
+        raise SettingsError(
+            f"{default_folder()} holds {len(logs)} logs: say which with --party, or give its path"
+        )
     return logs[0]
 
 
@@ -128,7 +129,7 @@ def _marks(head: Any) -> list[int]:
 
 def _row(entry: dict[str, Any]) -> list[object]:
     request = entry.get("request", {})
-    asked = [request.get("kind"), request.get("statistic"), request.get("dataset")]
+    asked = [request.get("kind"), request.get("statistic"), request.get("dataset") or entry.get("dataset")]
     head = entry.get("released", {}).get("head", {})
     marks = _marks(head) if entry["format"] > 1 else [2] * sum(map(len, head.get("withheld", {}).values()))
     counts = {"rounded": marks.count(1), "withheld": sum(mark > 1 for mark in marks)}

@@ -21,7 +21,7 @@ from .exact import TEXT, ExactColumns, no_bins, no_levels, spanning
 from .moments import GuardedMoments, derived
 from .quantiles import guarded_order
 from .risks import Risks
-from .rounding import Guard
+from .rounding import TOO_COARSE, Guard
 
 _MAX_CELLS = 2_000_000
 _RANGES = np.array([0.05, 0.1, 0.25])  # the first that is released on both sides bounds a histogram's edges
@@ -124,15 +124,17 @@ class GuardedColumns(ExactColumns):
         return self.risks.moments_rounded | (bool(self._shown) and self._counts[0].rounded)
 
     @lazy
-    def _drawn(self) -> dict[str, Figures]:
+    def _drawn(self) -> tuple[dict[str, Figures], Flags]:
         return GuardedMoments(self.risks).drawn(self._moments_rounded)
 
     def moment(self, name: str) -> Figures:
-        if name in self._drawn:
-            return self._drawn[name]
+        drawn, coarse = self._drawn
+        if name in drawn:
+            return drawn[name]
         count = self._counts[0] if self._shown else Figures(self.n)
-        marked = derived(name, self._drawn["mean"], self._drawn["std"], count)
-        return super().moment(name).where(marked.exact, marked)
+        marked = derived(name, drawn["mean"], drawn["std"], count)
+        figures = super().moment(name).where(marked.exact, marked)
+        return figures.withhold(coarse & (name == "sem") & self.numbers, TOO_COARSE)
 
     @property
     def _guards_order(self) -> bool:
@@ -173,9 +175,9 @@ class GuardedColumns(ExactColumns):
             kept = _filled(below, self.n[at], self.guard.rules.tail) if form == 0 else slice(None)
             edges[at], counts = edges[at][kept], np.diff([0, *below[kept], self.n[at]])[None]
             if drawn[at]:
-                table = self._table(
-                    at, counts, np.zeros(counts.size, np.bool_), bool(self.risks.rare_level[at])
-                )
+                # Between empty bins, a small one would show where those few people's values lie.
+                hidden = (counts[0] == 0) & self.guard.small(counts).any()
+                table = self._table(at, counts, hidden, bool(self.risks.rare_level[at]))
                 tables[at] = table, Coder.cutting(edges[at])
         shown, found = self._show(tables), []
         for at, mark in enumerate(marks.cells()):

@@ -98,7 +98,7 @@ class CountTable:
         return shown
 
     def _attempts(self, guard: Guard, first: Shown, settled: Flags) -> tuple[Shown, ...]:
-        """As drawn; to the nearest step; and with the neighbours withheld that cannot be one person fewer."""
+        """As drawn; to the nearest step; and also withholding counts of 0 and 11, which cannot fall."""
         counts, every = self.counts, self.counts > 0
         nearest = first._replace(values=_rounded_counts(guard, counts, first.rounded, NEAREST))
         stiff = first.withheld | (counts == 0) | (counts == guard.rules.least)
@@ -134,7 +134,7 @@ class _Network:
         up = np.where(withheld, ~small | (counts < least - 1), rounded & (counts < values + _REACH))
         lower = (counts > least) & ((counts > values - _REACH) | (values == _lowest(guard)))
         down = np.where(withheld, counts > fewest, rounded & lower)
-        up[-1, ROWS] &= total_moves  # in the overview, its many columns may tell it
+        up[-1, ROWS] &= total_moves  # even a rounded total may follow from the other columns
         down[-1, ROWS] &= total_moves
         if counts.shape[1] == LEVELS:  # the values flow on through levels that nobody counts
             up, down = (np.pad(flags, [(0, 0), (0, 1)], constant_values=True) for flags in (up, down))

@@ -13,19 +13,23 @@ from unpooled_worker.tables.table import Limits, Table
 from .cell_keys import count_draws
 from .columns import GuardedColumns
 from .counts import CountTable, show_all
-from .moments import GuardedMoments
-from .release import ExactRelease
+from .moments import ONE_PERSON, GuardedMoments
+from .release import ExactRelease, with_statistics
 from .risks import Risks
-from .rounding import COUNT_STEP, NEAREST, Guard
+from .rounding import COARSE_STEP, COUNT_STEP, NEAREST, TOO_COARSE, Guard, step_for
 
 _WATCHED_LEVELS = 40  # with more, the counts are far too many to be solved for from the moments
 _WIDEST_STEP = 4  # in standard errors
+_NOTHING_LEFT = (
+    "it rests on so few people or events that rounding leaves nothing of it; "
+    "try a larger reference level, or waive rounding"
+)
 
 
 class GuardedRelease(ExactRelease):
     def __init__(self, guard: Guard) -> None:
         self._guard, rules = guard, guard.rules
-        watched = _WATCHED_LEVELS * (rules.least > 1 or guard.overview)
+        watched = _WATCHED_LEVELS * (rules.least > 1 or rules.dominance < 1 or guard.overview)
         self.limits = Limits(
             rules.least, rules.tail, rules.max_levels, rules.rows_per_parameter, watched, True
         )
@@ -68,7 +72,16 @@ class GuardedRelease(ExactRelease):
         return Figures.joined(shown, axis=1)[:, order]
 
     def estimates(self, found: Estimates) -> Figures:
-        guard, figures, names = self._guard, super().estimates(found), found.rows.table.columns.names
+        figures, coarse = self._guarded(found)
+        return with_statistics(figures, found.terms).withhold(
+            np.append(np.zeros_like(figures.exact), coarse), TOO_COARSE
+        )
+
+    @np.errstate(all="ignore")
+    def _guarded(self, found: Estimates) -> tuple[Figures, Flags]:
+        """Also which terms are rounded too coarsely for a test."""
+        fine = np.zeros(found.terms, np.bool_)
+        guard, figures, names = self._guard, self._open(found), found.rows.table.columns.names
         if found.rows.count < (each := guard.rules.rows_per_parameter) * found.parameters:
             figures = figures.withhold(
                 True, f"the model has under {each} people a parameter (rows_per_parameter)"
@@ -81,14 +94,22 @@ class GuardedRelease(ExactRelease):
                 reason = f"so is the variance of {names[found.profiled[at]]!r}: {cell.reason}"
                 figures = figures.withhold((found.columns == at).any(axis=0), reason)
         if guard.waived or figures.withheld.all():
-            return figures
-        own, together = map(guard.small, found.cells()) if guard.rules.least > 1 else (False, False)
-        flags = own | together | np.append(solvable, False)[found.columns].any(axis=0) | ~found.counted.exact
+            return figures, fine
+        own = flags = np.zeros(len(found.values), np.bool_)
+        if self.limits.watched_levels:
+            basis, limit = found.basis(), guard.rules.dominance
+            size, spread_out = (basis.shares > limit * ONE_PERSON) & (limit < 1)
+            own = guard.small(basis.own) | size
+            flags = own | guard.small(basis.together) | spread_out
+        flags = flags | np.append(solvable, False)[found.columns].any(axis=0) | ~found.counted.exact
         if found.joint:
             flags |= (flags | figures.withheld).any()
         if not (flags & ~figures.withheld).any():
-            return figures
+            return figures, fine
         errors, moves = found.influence()
-        return guard.round(
-            figures, flags, errors, moves * np.where(own, COUNT_STEP, 1), _WIDEST_STEP * errors
+        moves, terms = moves * np.where(own, COUNT_STEP, 1), found.terms
+        steps = np.where(flags & (errors > 0), step_for(errors, moves) / errors, 0)  # in standard errors
+        figures = guard.round(
+            figures.withhold(~(steps <= _WIDEST_STEP), _NOTHING_LEFT), flags, errors, moves, np.inf
         )
+        return figures, np.maximum(steps[:terms], steps[terms : 2 * terms]) > COARSE_STEP

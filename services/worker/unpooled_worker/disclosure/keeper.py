@@ -40,16 +40,22 @@ class Keeper:
         self._overviews: dict[str, Overviews] = {}
 
     def terms(self, policy: Policy) -> str:
-        secret = hashlib.sha256(b"rounding" + self._state.secret).digest() if policy.protect else b""
+        secret = (
+            hashlib.sha256(b"rounding" + self._state.secret).digest()
+            if policy.protect or policy.trusted
+            else b""
+        )
         return PartyTerms(rules=policy.rules, secret=secret).model_dump_json()
 
     def release(
         self, table: Table, trusted: bool, waive: Sequence[str]
     ) -> tuple[Release, Limits, Provenance]:
         guard = _guard(table.agreed.terms)
-        plain = guard.rules.base == "strict" or not (guard.rules.protect or table.agreed.closed.any())
+        plain = guard.rules.base == "strict" or (
+            trusted and not guard.rules.protect and not table.agreed.closed.any()
+        )
         name = guard.rules.base if plain else "open with rules"
-        if not guard.rules.protect:
+        if trusted and not guard.rules.protect:
             return ExactRelease(), ExactRelease.limits, Provenance(policy=name)
         # Late, since they compile a kernel that `open` does not need.
         from .guarded import GuardedRelease

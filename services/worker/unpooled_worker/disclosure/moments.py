@@ -8,11 +8,13 @@ from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Floats
 
 from .risks import Risks
+from .rounding import COARSE_STEP, step_for
 
 _SHARES = np.arange(100) / 100
-_ONE_PERSON = 2 / 3  # of the limit for two
+ONE_PERSON = 2 / 3  # of the limit for two
 # What a person contributes: |x|, (x - mean)² and (x - mean)⁴.
 _SIZE, _SQUARE, _FOURTH = range(3)
+_COARSE_STD = 0.25  # a step, in standard deviations
 
 
 def _farthest(profile: Profile, centre: Floats | float, scale: Floats) -> Floats:
@@ -29,7 +31,10 @@ class GuardedMoments:
     @lazy
     @np.errstate(all="ignore")
     def _shares(self) -> Floats:
-        """The two largest shares of each sum, rounded up to 1%, in one round. Of the squares, their roots."""
+        """The two largest shares of each sum, rounded up to 1%, in one round.
+
+        For the sum of squares they are the shares' square roots, which keeps more digits of a small one.
+        """
         profile, exact, n = self._risks.profile, self._exact, self._risks.n
         distances = _farthest(profile, exact.mean, exact.std)
         kinds = [_farthest(profile, 0.0, exact.mean_magnitude) / n, distances / np.sqrt(n - 1)]
@@ -46,12 +51,12 @@ class GuardedMoments:
         return shares
 
     def _dominated(self, kind: int) -> Flags:
-        """With a lower moment too. In every group alike, or the odd one out would be the outlier's."""
+        """Whether this moment or a lower one is. It holds for all groups, or it would tell the outlier's."""
         risks, limit = self._risks, self._risks.guard.rules.dominance
         shares = np.array([self._shares[_SIZE], np.square(self._shares[_SQUARE]), *self._shares[_FOURTH:]])[
             : kind + 1
         ]
-        found = ((shares[:, 0] > limit * _ONE_PERSON) | (shares.sum(axis=1) > limit)).any(axis=0)
+        found = ((shares[:, 0] > limit * ONE_PERSON) | (shares.sum(axis=1) > limit)).any(axis=0)
         found = (found | np.isin(self._exact.infinite.sum(axis=0), (1, 2))) & ~risks.no_moments & (limit < 1)
         return np.asarray((risks.beside(found) | risks.overall(found)) & risks.numbers)
 
@@ -63,8 +68,8 @@ class GuardedMoments:
         return figures.withhold(self._dominated(kind), "one or two people dominate it (dominance)")
 
     @np.errstate(all="ignore")
-    def drawn(self, flags: Flags) -> dict[str, Figures]:
-        """The moments that are rounded themselves. The others follow from these, and so add nothing."""
+    def drawn(self, flags: Flags) -> tuple[dict[str, Figures], Flags]:
+        """The moments that the others follow from, and the groups whose steps are too coarse for a test."""
         risks, n, std, largest = self._risks, self._risks.n, self._exact.std, self._shares[_SQUARE, 0]
         distance, square = (
             largest * np.sqrt(n - 1),
@@ -72,8 +77,12 @@ class GuardedMoments:
         )  # in standard deviations, and variances
         # Among few levels a person may go from the farthest to the other side of the mean.
         reach = np.where(risks.few_levels & (distance > 0), distance + 1 / distance, distance)
+        # Beside the median, an exact mean would tell an outlier. All groups round as if it were theirs.
+        outlier = self._dominated(_SQUARE) & (not risks.guard.waived)
+        far, widest = (np.where(outlier, risks.largest(x), x) for x in (std * reach, std))
+        flags = flags | outlier
         steps = {  # the kind, the standard error, the most that one person moves it, and the widest step
-            "mean": (_SIZE, std / np.sqrt(n), std * reach / n, std),
+            "mean": (_SIZE, std / np.sqrt(n), far / n, widest),
             "std": (_SQUARE, std / np.sqrt(2 * n), std * (1 - np.sqrt(1 - square)), std),
         }
         if risks.profile.highest == 4:
@@ -89,10 +98,17 @@ class GuardedMoments:
                 kurtosis * np.maximum(fourth, 2 * square),
                 kurtosis + 2,
             )
-        return {
-            name: risks.guard.round(self.unrounded(name, kind), flags, error, move * risks.people, widest)
-            for name, (kind, error, move, widest) in steps.items()
+        drawn = {
+            name: risks.guard.round(self.unrounded(name, kind), flags, error, move * risks.people, most)
+            for name, (kind, error, move, most) in steps.items()
         }
+        mean_step, std_step = (step_for(steps[k][1], steps[k][2] * risks.people) for k in ("mean", "std"))
+        coarse = (
+            flags
+            & (std > 0)
+            & ((mean_step > COARSE_STEP * std / np.sqrt(n)) | (std_step > _COARSE_STD * std))
+        )
+        return drawn, risks.beside(coarse & ~risks.no_moments) & (np.arange(len(n)) < len(n) - risks.width)
 
 
 @np.errstate(all="ignore")

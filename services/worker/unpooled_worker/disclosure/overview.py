@@ -84,6 +84,10 @@ class Overview:
         raise StorageError("its stored overview is damaged, or of a later release; move that file away")
 
 
+def _in_use(rules: Rules) -> tuple[float, ...]:
+    return rules.least, rules.tail, rules.min_parties, rules.max_levels, rules.dominance
+
+
 def _page_people(page: Page, salt: int) -> Integers:
     return (hashed(salt, page.arrays["keys"]) % _BUCKETS).view(np.int64)
 
@@ -131,7 +135,7 @@ class Overviews:
         own, kept = [int(self._state.consents(self._dataset)), *[0] * 7], self._stored()
         if kept:
             origin = kept[0].origin
-            outdated = origin.rules != rules or not set(origin.closed) <= set(closed)
+            outdated = _in_use(origin.rules) != _in_use(rules) or not set(origin.closed) <= set(closed)
             own[1:] = (
                 1,
                 kept[1],
@@ -145,15 +149,13 @@ class Overviews:
         reason: Literal["first", "consent", "data", "policy"] | None = None
         if not holders or consents == parties:
             reason = "consent" if holders else "first"
-        elif changed and 10 * same <= before:  # other people altogether, so nothing can be subtracted
-            reason = "data"
         elif other_roster:
             raise PolicyError(
                 f"the overview of {self._dataset!r} was made by other parties than {listed(agreed.parties)}, "
                 "and a new one would show the difference. To agree to that, each party runs: "
                 f"unpooled renew {self._dataset}"
             )
-        elif outdated or changed >= max(_RENEWAL * rules.least, 1):
+        elif outdated or changed >= max(_RENEWAL * rules.least, 1) or (changed and 10 * same <= before):
             reason = "policy" if outdated else "data"
         if reason:
             made = int(pool.sum(np.array([time.time()], np.int64))[0]) // parties

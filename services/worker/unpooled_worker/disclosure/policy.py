@@ -71,7 +71,7 @@ class Rules(Model):
 
 
 class Policy(Rules):
-    """With what only this party checks. A list that is left out allows all, but trusts nobody."""
+    """With what only this party checks. A list that is left out allows all, except `trusted`."""
 
     version: Literal[1, 2] = 2
     trusted: tuple[str, ...] = ()
@@ -129,13 +129,13 @@ class Policy(Rules):
         return "*" in self.trusted or analyst in self.trusted
 
     def trusts(self, analyst: str | None) -> bool:
-        return self.base == "open" or self.names(analyst)
+        return self.names(analyst) or (self.base == "open" and not self.trusted)
 
     def admit(self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None) -> None:
         who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
-        if self.analysts is not None and analyst not in self.analysts:
+        if self.analysts is not None and not {analyst, "*"} & {*self.analysts}:
             raise PolicyError(f"its policy does not serve {who} (analysts)")
-        if self.requests is not None and request.permission not in self.requests:
+        if self.requests is not None and not {request.permission, request.kind} & {*self.requests}:
             raise PolicyError(f"its policy does not allow {request.permission} requests (requests)")
         for dataset in datasets:
             if self.datasets is not None and dataset not in self.datasets:
@@ -149,7 +149,7 @@ class Policy(Rules):
         if not self.trusts(analyst) and (request.where or request.waive or not request.in_overview):
             raise PolicyError(
                 f"its policy gives {who} only the overview: the schema, and describe, univar, histogram, "
-                "quantiles and aggregates of whole columns, with no where, by, bins or waive. For more, ask "
+                "quantiles and aggregates per column, with no where, by, bins or waive. For more, ask "
                 f'each party to put version = 2 and trusted = ["{analyst or "*"}"] in its policy file'
             )
 
@@ -168,6 +168,6 @@ def admit_parties(agreed: Agreement, needed: Sequence[int]) -> None:
         ]
         raise PolicyError(
             f"the policy of {listed(strictest)} needs {max(needed)} parties to hold rows of each column "
-            f"(min_parties), and there are {fewest}: {listed(agreed.parties)}. With fewer, it must trust "
-            "the analyst (trusted)"
+            f"(min_parties), and there are {fewest}: {listed(agreed.parties)}. With fewer, it must list "
+            "the analyst as trusted"
         )

@@ -12,7 +12,7 @@ from .rounding import COUNT_STEP
 
 
 def _every_fifth(risks: Risks, positions: Floats) -> Floats:
-    """Where one level ends and the next begins is a count, so it must not show to the person."""
+    """Exact quantiles would show the rank at which each level begins, and so its count."""
     first = np.floor(COUNT_STEP * risks.guard.draws(risks.n, -1 - risks.profile.zeros))
     return np.asarray((np.rint((positions - first) / COUNT_STEP) * COUNT_STEP + first).clip(0, risks.n - 1))
 
@@ -38,7 +38,16 @@ def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: F
         coarse = inner & risks.few_levels & (risks.rare_level | risks.counts_rounded)
         positions = np.where(coarse[:-1], _every_fifth(risks, positions), positions)
     barred, ranks = risks.barred(Figures(np.zeros(sought.shape))), ranks_at(positions, n)
-    usable = (sought | extreme & risks.numbers & (risks.parts > 1)) & ~barred.withheld & (n >= rules.tail)
+    usable = (
+        (
+            sought
+            | extreme
+            & np.tile(sought.reshape(len(q), risks.parts, -1).any(axis=1), risks.parts)
+            & risks.numbers
+        )
+        & ~barred.withheld
+        & (n >= rules.tail)
+    )
 
     # A step follows from the values around the quantile: the next on each side, and those an error away.
     spread = np.sqrt(n * np.nan_to_num(q * (1 - q)))

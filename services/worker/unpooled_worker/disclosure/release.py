@@ -41,6 +41,13 @@ def without_columns(reply: Summaries, reasons: Sequence[str]) -> Summaries:
     return reply.model_copy(update={"figures": figures, "levels": levels, "bins": bins})
 
 
+@np.errstate(all="ignore")
+def with_statistics(figures: Figures, terms: int) -> Figures:
+    """Followed by each term's estimate over its standard error, as they are released."""
+    estimates, errors = figures[:terms], figures[terms : 2 * terms]
+    return Figures.joined([figures, estimates.following(estimates.values / errors.values, errors)])
+
+
 class ExactRelease:
     """Under no rules, all is exact but the columns that a party has closed."""
 
@@ -61,6 +68,9 @@ class ExactRelease:
         return Figures([found.values, found.total - found.values])
 
     def estimates(self, found: Estimates) -> Figures:
+        return with_statistics(self._open(found), found.terms)
+
+    def _open(self, found: Estimates) -> Figures:
         table, figures = found.rows.table, Figures(found.values)
         for at, column in enumerate(found.profiled.tolist()):
             if reason := table.agreed.closed[column] or TEXT * bool(table.columns.text[column]):
@@ -68,7 +78,7 @@ class ExactRelease:
         return figures
 
     def _listed_groups(self, grouping: Grouping) -> tuple[list[int], str]:
-        """And why the others are not."""
+        """The groups whose labels may be shown, and the reason if there are others."""
         return [*range(len(grouping.labels))], ""
 
     def summaries(self, table: Table, wanted: Wanted) -> Summaries:

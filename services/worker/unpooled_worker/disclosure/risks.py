@@ -7,14 +7,12 @@ from numpy.typing import NDArray
 
 from unpooled.lazy import lazy
 from unpooled.protocol.figures import Figures
-from unpooled_worker.aggregates.profile import Profile
-from unpooled_worker.arrays import Flags, Integers
+from unpooled_worker.aggregates.profile import FEW_LEVELS, Profile
+from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.grouping import Grouping
 
 from .counts import beside, totals_rounded
 from .rounding import COUNT_STEP, Guard
-
-_FEW_LEVELS = 10  # up to here, the moments alone may be equations enough for the counts
 
 
 class Risks:
@@ -42,6 +40,11 @@ class Risks:
 
     def beside(self, runs: Flags) -> Flags:
         return beside(self.by_part(runs)).ravel()
+
+    def largest(self, runs: Floats) -> Floats:
+        """For each group the largest of any group that has moments, and for all the rows their own."""
+        parts = self.by_part(np.where(self.no_moments, 0, np.nan_to_num(runs)))
+        return np.append(np.tile(parts[:-1].max(axis=0, initial=0), self.parts - 1), parts[-1])
 
     @lazy
     def level_totals(self) -> Integers:
@@ -73,7 +76,7 @@ class Risks:
 
     @lazy
     def few_levels(self) -> Flags:
-        return np.isin(self.overall(self._level_sizes), range(1, _FEW_LEVELS + 1))
+        return np.isin(self.overall(self._level_sizes), range(1, FEW_LEVELS + 1))
 
     @property
     def people(self) -> Integers:
@@ -114,7 +117,7 @@ class Risks:
         return found & (not self.guard.waived)
 
     def barred(self, figures: Figures) -> Figures:
-        """What no figure of a run's values passes."""
+        """Withholds every figure of a run that has too few people or parties."""
         if self.min_parties > 1:
             # A column that names the sites would give their sizes through its moments and quantiles.
             local, alone = self.level_holders

@@ -8,11 +8,13 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import ArrayLike
 
 from unpooled.protocol.figures import Figures
-from unpooled_worker.arrays import Flags, Floats
+from unpooled_worker.arrays import Flags, Floats, Integers
 
 from .policy import Rules
 
 COUNT_STEP = 5
+COARSE_STEP = 1  # in standard errors. A wider step could sway a test.
+TOO_COARSE = "the figures are rounded too coarsely for a test; waive rounding"
 NEAREST = 0.5  # the draw that rounds to the nearest step
 # A value within so much of a step always goes to that step. So whatever is shown, the value could be a
 # fifth of a step higher or lower, which for a count is one person.
@@ -45,12 +47,10 @@ class Guard:
 
     @np.errstate(all="ignore")
     def round(self, figures: Figures, flags: Flags, errors: Any, moves: Any, widest: Any) -> Figures:
-        """To about a quarter of the error, and no less than the move. A step past `widest` leaves nothing."""
+        """To the step for these errors and moves. One past `widest` leaves nothing."""
         values = figures.values
-        least = np.broadcast_to(
-            np.fmax(errors / 6.25, moves), values.shape
-        )  # steps are up to 2.5 times apart
-        at = _STEPS.searchsorted(least).clip(max=len(_STEPS) - 1)
+        least = np.broadcast_to(_least_step(errors, moves), values.shape)
+        at = _place(least)
         # The exact value stands for the people behind it, and its first digits do so in any order of adding.
         mantissas, exponents = np.frexp(np.nan_to_num(values))
         draws = self.draws(np.rint(np.ldexp(mantissas, 24)), exponents - np.int64(1 << 32))
@@ -59,6 +59,19 @@ class Guard:
         moved = np.isfinite(values) & (least != 0)
         figures = figures.round(flags, np.where(moved, rounded, values))
         return figures.withhold(flags & moved & ~(_STEPS[at] <= widest), self.too_few)
+
+
+def _least_step(errors: Any, moves: Any) -> Floats:
+    """About a quarter of the error, since steps are up to 2.5 times apart; and no less than the move."""
+    return np.asarray(np.fmax(errors / 6.25, moves))
+
+
+def _place(least: Floats) -> Integers:
+    return np.asarray(_STEPS.searchsorted(least).clip(max=len(_STEPS) - 1))
+
+
+def step_for(errors: Any, moves: Any) -> Floats:
+    return np.asarray(_STEPS[_place(_least_step(errors, moves))])
 
 
 def whole_steps(steps: Floats, draws: Floats | float) -> Floats:

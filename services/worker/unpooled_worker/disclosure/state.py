@@ -1,9 +1,10 @@
 """What a party keeps between restarts for the release step: its secret, its overviews and its consents."""
 
+import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from unpooled.lazy import lazy
 from unpooled.protocol.errors import StorageError
 
 _CONSENT_SECONDS = 7 * 86400
+_SERVED = "datasets.json"
 
 
 @contextmanager
@@ -52,6 +54,19 @@ class PartyState:
     @lazy
     def secret(self) -> bytes:
         return secret_at(self.folder / "secret")
+
+    def serve(self, datasets: Iterable[str]) -> None:
+        """Notes their names, so that a consent to a misspelt one is refused."""
+        with suppress(OSError):  # `open` needs no such folder
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / _SERVED).write_text(json.dumps([*datasets]))
+
+    @staticmethod
+    def served(audit_path: Path) -> dict[str, list[str]]:
+        """By each party that has used this log."""
+        with keeping():
+            paths = sorted(PartyState(audit_path, "").folder.glob(f"*/{_SERVED}"))
+            return {path.parent.name: json.loads(path.read_text()) for path in paths}
 
     def overview_path(self, dataset: str) -> Path:
         return self.folder / f"{dataset}.overview"

@@ -18,7 +18,7 @@ from unpooled.exact.pool import Offer
 from unpooled.protocol.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
 from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome, heads
 from unpooled.protocol.requests import Question
-from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, run_service
+from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, log_as_json, run_service
 from unpooled.security.envelopes import Statement
 from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
@@ -99,8 +99,8 @@ class Worker:
         trail.start(party=party, policy=self._policy.policy.model_dump(mode="json"))
         if self._settings.rank is None and not self._credentials:
             self._saved_rank = SavedRank(trail.path, self._settings.server_address)
-        keeper = Keeper(PartyState(trail.path, party))
-        self._gate = Gate(party, self._policy, trail, keeper, self.sources, lambda: self._credentials)
+        (state := PartyState(trail.path, party)).serve(self.sources)
+        self._gate = Gate(party, self._policy, trail, Keeper(state), self.sources, lambda: self._credentials)
         return self._gate
 
     async def run(self) -> None:
@@ -247,6 +247,7 @@ def serve(settings: WorkerSettings) -> None:
 def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
     """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
+    log_as_json()
     if check(loaded).policy.protect and loaded.audit_path and loaded.party:
         # Its state goes when it ends. With the secret in the cache, asking again gives the same figures.
         secret = secret_at(loaded.cache_dir.expanduser() / "secret")

@@ -1,10 +1,11 @@
 """A column's values as a few codes that mean the same at every party, and rows as parts by those codes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unpooled.protocol.errors import LimitError, UsageError
 from unpooled.protocol.terms import PARTY, Label, Range, Term
@@ -63,6 +64,14 @@ class Factor:
     title: str
     coder: Coder
     labels: list[Label | None]  # for each code but the last; None where too few people have it
+    binned: bool = False
+
+    def counted(self, counts: NDArray[Any], least: int) -> Self:
+        """Between empty bins, the label of a small one would show where those few people's values lie."""
+        if not self.binned or counts[:-1].all():
+            return self
+        labels = [None if 0 < n < least else label for label, n in zip(self.labels, counts, strict=False)]
+        return replace(self, labels=labels)
 
 
 @dataclass(frozen=True)
@@ -106,9 +115,8 @@ def stated_factors(table: Table, terms: Sequence[Term]) -> list[Factor]:
             bounds = (-np.inf, *term.cuts, np.inf)
             coder = Coder.cutting(term.cuts)
             labels = [str(Range(*bounds[at : at + 2])) for at in range(len(bounds) - 1)]
-        factors.append(
-            Factor(column, term.title(PARTY if column < 0 else agreed.columns.names[column]), coder, labels)
-        )
+        title = term.title(PARTY if column < 0 else agreed.columns.names[column])
+        factors.append(Factor(column, title, coder, labels, binned=bool(term.edges)))
     return factors
 
 

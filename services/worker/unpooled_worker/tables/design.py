@@ -141,7 +141,8 @@ def _counted_factors(rows: Rows, terms: list[Term]) -> list[tuple[Factor, Intege
     coders = [(slot_of(rows.slots, factor.column), factor.coder) for factor in found]
     ends = np.cumsum([factor.coder.size for factor in found])
     counts = rows.table.pool.sum(sum(rows.map(_count_codes, coders), np.zeros(ends[-1], np.int64)))
-    return list(zip(found, np.split(counts, ends[:-1]), strict=True))
+    pairs = zip(found, np.split(counts, ends[:-1]), strict=True)
+    return [(factor.counted(its, rows.table.limits.min_people), its) for factor, its in pairs]
 
 
 def _stated_reference(

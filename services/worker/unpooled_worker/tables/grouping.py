@@ -114,6 +114,8 @@ class Grouping:
         parts, size = np.full(count, len(groups) if with_rest else -1), len(groups) + with_rest
         parts[groups] = np.arange(len(groups))
         own, pooled = (np.bincount(parts + 1, n, size + 1)[1:].astype(np.int64) for n in (own, sizes))
+        least = rows.table.limits.min_people
+        found = [f.counted(np.bincount(its, sizes), least) for f, its in zip(found, codes, strict=True)]
         labels = [
             tuple(f.labels[code] for f, code in zip(found, its, strict=True)) for its in codes.T[groups]
         ]

@@ -67,7 +67,7 @@ class Table:
         """For a result that mixes these columns, and so cannot leave one out."""
         for column in columns[self.agreed.closed[columns] != ""]:
             name = self.columns.names[column]
-            raise PolicyError(f"{name!r}: {self.agreed.closed[column]}; name the columns to use")
+            raise PolicyError(f"{name!r}: {self.agreed.closed[column]}; leave it out of the request")
         return columns
 
     def column_of(self, term: Term) -> int:

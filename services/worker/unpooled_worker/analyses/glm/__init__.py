@@ -2,14 +2,16 @@
 
 import decimal
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unpooled.analyses.glm import Fitted, Glm
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.figures import Figures
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.findings import Counts, Estimates, Release, least_count
+from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
 from unpooled_worker.tables.design import INTERCEPT, Design, model_variables
 from unpooled_worker.tables.row_keys import key_sum
 from unpooled_worker.tables.rows import Rows
@@ -36,7 +38,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
     reply = partial(Fitted, rows=counts)
     if n < table.limits.min_people:  # even which levels there are would describe them
         *names, outcome = [INTERCEPT, *(variable.name for variable in variables)]
-        nothing = counts[0].following(np.zeros((2, len(names)))), counts[0].following(np.zeros(3))
+        nothing = counts[0].following(np.zeros((3, len(names)))), counts[0].following(np.zeros(3))
         return reply(
             outcome=outcome, terms=names, reference={}, coefficients=nothing[0], fit=nothing[1], iterations=0
         )
@@ -48,8 +50,8 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
         outcome=design.names[-1],
         terms=design.names[:-1],
         reference=design.reference,
-        coefficients=figures[:-3].reshape(2, -1),
-        fit=figures[-3:],
+        coefficients=figures[np.r_[: 2 * found.terms, -found.terms : 0]].reshape(3, -1),
+        fit=figures[2 * found.terms : -found.terms],
         iterations=iterations,
     )
 
@@ -58,14 +60,13 @@ def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates
     """The estimates, their standard errors, the two deviances and the likelihood; and the iterations."""
     n, width, limits = design.count, len(design.names) - 1, design.rows.table.limits
     products, none = CrossProducts.of(request, design), np.zeros(width, np.int64)
-    people, events, between, certain = none + n, none, 0, np.zeros(width)
+    people, certain = none + n, np.zeros(width)
     overall = n  # the fewest people on one side of the outcome
-    if limits.min_people > 1:
+    if limits.watched_levels:
         cells = Cells.of(design, products.gram, request.family == "poisson")
         overall = int(least_count(n, *cells.sides[:, -1]))
         misplaced = np.isin(design.variables[:-1], [*design.misplaced, *[-1] * len(design.misplaced)])
         people = least_count(overall, cells.for_terms(cells.sides), misplaced * 1)
-        events, between = cells.for_terms(cells.events, cells.non_events), cells.between
         certain = certain if request.family == "gaussian" else cells.certain(limits.min_people)
     shown = people >= limits.min_people
     fit, values = None, np.full(2 * width + 3, np.nan)
@@ -75,14 +76,20 @@ def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates
             [*fit.estimates, *fit.errors, fit.deviance, fit.null_deviance, fit.log_likelihood], float
         )
 
-    def each(terms: Integers, model: int) -> Integers:
+    def each(terms: NDArray[Any], model: int) -> NDArray[Any]:
         return np.concatenate([terms, terms, [model] * 3])
 
     def moves() -> tuple[Floats, Floats]:
         assert fit
         return influence(design, request.family, fit)
 
-    own = each(events, 0)
+    def basis() -> Basis:
+        differing, shares = cells.outcome_basis(design, products.gram)
+        own = least_count(cells.for_terms(cells.events, cells.non_events), differing)
+        return Basis(
+            each(own, 0), np.full(len(values), cells.between), np.array([each(s, 0) for s in shares])
+        )
+
     columns = np.array([each(design.numeric[:-1], -1), np.full(len(values), design.numeric[-1])])
     found = Estimates(
         values=values,
@@ -92,9 +99,10 @@ def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates
         profile=design.profile,
         profiled=design.profiled,
         columns=columns,
-        cells=lambda: (own, np.full(len(values), between)),
+        basis=basis,
         influence=moves,
         joint=True,
+        terms=width,
         parameters=int(shown.sum()),
     )
     return found, fit.iterations if fit else 0

@@ -5,12 +5,21 @@ from typing import Self
 
 import numpy as np
 
-from unpooled_worker.aggregates.products import Exact
+from unpooled_worker.aggregates.products import Exact, pooled_floats
+from unpooled_worker.aggregates.sides import SIDE_SUMS, Sides, side_sums
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import least_count
-from unpooled_worker.tables.design import Design
+from unpooled_worker.pages import Page
+from unpooled_worker.tables.design import Design, DesignMatrix
 
 _CERTAIN = 40.0  # a linear predictor at which a row no longer weighs on the fit
+
+
+def _page_sides(page: Page, matrix: DesignMatrix, floors: Floats, mean: Floats, spread: Floats) -> Floats:
+    sums = np.zeros((SIDE_SUMS, len(floors)))
+    for design in matrix.chunks(page):
+        sums += side_sums((design > floors[:, None]).astype(float), design[-1:], mean, spread)[..., 0]
+    return sums
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Cells:
     splits: Flags
     shares: Floats  # of the rows that have the higher value
     gaps: Floats  # between the two values
+    members: Integers  # (2, terms, terms): each side as a sum and difference of the terms' higher values
     sides: Integers  # (2, terms): the rows with the higher value, and those of the variable's reference
     events: Integers  # their sums of the outcome, if that is a count or has two values
     between: int  # the least count in the table of two variables, if no predictor is continuous
@@ -47,7 +57,7 @@ class Cells:
         levels = np.array([np.eye(len(runs), dtype=np.int64), reference]) * splits[:, None]
         predictors = levels[:, :-1].reshape(-1, len(runs))
         between = least_count((predictors @ table @ predictors.T).ravel(), axis=0) * splits[:-1].all()
-        return cls(splits, shares, gaps, levels @ table[:, 0], levels @ table[:, -1], int(between))
+        return cls(splits, shares, gaps, levels, levels @ table[:, 0], levels @ table[:, -1], int(between))
 
     @property
     def non_events(self) -> Integers:
@@ -57,6 +67,19 @@ class Cells:
         """The least on either side of each term. The intercept stands on every reference."""
         least = least_count(*counts)[:, :-1]
         return np.append(least_count(least[1], axis=0), least_count(least[:, 1:], axis=0))
+
+    def outcome_basis(self, design: Design, gram: Exact) -> tuple[Integers, Floats]:
+        """By term, from the outcome on each of its sides: the fewest who differ, and the largest shares."""
+        moments, run = design.profile.moments, design.numeric[-1:]
+        if self.splits[-1] or not self.splits[1:-1].any():  # the events say it all, or there is no side
+            return 0 * self.sides[0, :-1], np.zeros((2, len(self.splits) - 1))
+        floors = np.append(0, (gram[0, 1:] / design.count).astype(float))
+        pages = design.rows.map(_page_sides, design.matrix, floors, moments.mean[run], moments.std[run])
+        sums = pooled_floats(design.rows.table.pool, sum(pages, np.zeros((SIDE_SUMS, len(floors)))))
+        sides = Sides(np.moveaxis(self.members @ sums.T, -1, 0))
+        shares = sides.shares()[..., :-1]
+        largest = np.column_stack([shares[:, 1].max(axis=-1), shares[..., 1:].max(axis=1)])
+        return self.for_terms(sides.differing(design.profile.few_levels[run])), largest
 
     def certain(self, least: int) -> Floats:
         """Coefficients of the centred terms that fit a few people with one outcome perfectly; else 0.
