@@ -282,6 +282,9 @@ async def test_a_model_and_a_covariance_do_not_give_the_sum_of_a_group_that_rest
             )
         fit = await data.glm("y", "arm")
         assert {"intercept", "arm[b]"} <= {*fit.rounded, *fit.withheld}
+        assert all(
+            term["estimate"] is not None or not any(term.values()) for term in fit.coefficients.values()
+        )
         for flag in ("flag", "reverse"):
             assert ["y", flag] in (await data.cov(columns=["y", flag])).rounded
 

@@ -109,7 +109,7 @@ class GuardedRelease(ExactRelease):
         errors, moves = found.influence()
         moves, terms = moves * np.where(own, COUNT_STEP, 1), found.terms
         steps = np.where(flags & (errors > 0), step_for(errors, moves) / errors, 0)  # in standard errors
-        figures = guard.round(
-            figures.withhold(~(steps <= _WIDEST_STEP), _NOTHING_LEFT), flags, errors, moves, np.inf
-        )
+        nothing = ~(steps <= _WIDEST_STEP)
+        nothing[terms : 2 * terms] |= nothing[:terms]
+        figures = guard.round(figures.withhold(nothing, _NOTHING_LEFT), flags, errors, moves, np.inf)
         return figures, np.maximum(steps[:terms], steps[terms : 2 * terms]) > COARSE_STEP
