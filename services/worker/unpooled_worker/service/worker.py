@@ -27,7 +27,7 @@ from unpooled.transport.link import Link
 from unpooled_worker.disclosure.keeper import Keeper, PartyTerms
 from unpooled_worker.disclosure.state import PartyState, secret_at, write_whole
 from unpooled_worker.pages import Watch
-from unpooled_worker.sources import Source
+from unpooled_worker.sources import Source, watched
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.schema import ShardSchema
@@ -47,7 +47,7 @@ _STOP_SECONDS = 2
 def check(settings: WorkerSettings) -> PolicyFile:
     """What can be found wrong before any connection is made."""
     for path in settings.data.values():
-        Source.at(path, settings.split).files()
+        watched(Source.at(path, settings.split))
     folder = settings.cache_dir.expanduser().absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

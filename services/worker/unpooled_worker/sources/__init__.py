@@ -1,7 +1,7 @@
 """Read a party's files, as they were saved, into blocks of doubles."""
 
 from .model import Block, Column, Contents
-from .reading import read
+from .reading import read, watched
 from .source import Source
 
-__all__ = ["Block", "Column", "Contents", "Source", "read"]
+__all__ = ["Block", "Column", "Contents", "Source", "read", "watched"]

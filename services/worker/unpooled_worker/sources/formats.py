@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from .coordinates import read_ijv, read_matrixmarket
+from .databases import read_database
 from .delimited import read_delimited
 from .dense import DenseTable
 from .job import Job, state
 from .libsvm import LibsvmReader, looks_like_libsvm
+from .listing import sidecar
 from .model import Block, Contents
-from .source import Format, Source, sidecar
+from .source import Format, Source
 from .sparse import SparseTable
 from .streams import COMPRESSIONS, head
 from .typed import read_arrow, read_npy, read_parquet
@@ -48,6 +50,9 @@ class Assembly:
         self._family: str | None = None
 
     def add(self, job: Job) -> None:
+        if job.source.url:
+            read_database(replace(job, unit="row"), self._dense)
+            return
         if sidecar(job.path.parent).is_file():
             raise job.error("it is one part of a SystemDS matrix; write the matrix as a single file")
         if sidecar(job.path).is_file():

@@ -1,10 +1,12 @@
 """The reading of one file: its settings, its limits, and how it reports."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from unpooled.protocol.errors import DataError, UnpooledError
 
@@ -43,6 +45,15 @@ class Job:
             cause = system or "the file is damaged, cut short, or not in the format that it seems to be"
             failure = self.error(cause, private=f"{type(error).__name__}: {error}")
             failure.passing = system is not None
+            raise failure from None
+
+    def library(self, module: str, extra: str) -> Any:
+        """One that few parties need, and that is installed with an extra."""
+        try:
+            return importlib.import_module(module)
+        except ImportError:
+            failure = self.error(f"reading it needs the extra `{extra}`: install unpooled[{extra}]")
+            failure.passing = True
             raise failure from None
 
     def note(self, topic: str, finding: str) -> None:

@@ -1,10 +1,18 @@
 """Reads a source's files, one after another, as one table."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from .databases import database_files
 from .job import Job
+from .listing import data_files, watched_files
 from .model import Block, Contents
 from .source import Source
+
+
+def watched(source: Source) -> list[Path]:
+    """Every file that the source's rows depend on, as of now."""
+    return database_files(source) if source.url else watched_files(source.path)
 
 
 def read(
@@ -22,7 +30,7 @@ def read(
     # Late, so that a worker whose cache is current never loads Arrow.
     from .formats import Assembly
 
-    paths = source.data_files()
+    paths = [source.path] if source.url else data_files(source.path)
     shard = Assembly(source, emit)
     notes = {"files": str(len(paths))} if len(paths) > 1 else {}
     for done, path in enumerate(paths):

@@ -1,6 +1,5 @@
 """What to read, and what a party states about it."""
 
-import glob
 import os
 import re
 import tomllib
@@ -18,15 +17,15 @@ from pydantic import (
     model_validator,
 )
 
-from unpooled.protocol.errors import DataError, SettingsError, explain
+from unpooled.protocol.errors import SettingsError, explain
 
 Split = Literal["rows", "columns", "blocks"]
-Format = Literal["csv", "parquet", "arrow", "xlsx", "npy", "libsvm", "ijv", "matrixmarket"]
+Format = Literal[
+    "csv", "parquet", "arrow", "xlsx", "xls", "ods", "npy", "libsvm", "ijv", "matrixmarket",
+    "sas7bdat", "xpt", "sav", "dta", "delta",
+]  # fmt: skip
 Type = Literal["scale", "nominal", "ordinal", "text"]
 Count = Annotated[int, Field(ge=0, strict=True)]
-
-# Hidden files, Spark's and Excel's markers, and what describes the data rather than holds it.
-_NOT_DATA = re.compile(r"^[._]|^~\$|\.(mtd|toml|md|crc)$|^(readme(\.txt)?|thumbs\.db|desktop\.ini)$", re.I)
 
 
 def name_key(name: str) -> str:
@@ -34,18 +33,13 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def sidecar(path: Path) -> Path:
-    """Where SystemDS describes the matrix in `path`."""
-    return Path(f"{path}.mtd")
-
-
 class Source(BaseModel):
-    """A shard's files. What is left as None is worked out from each file."""
+    """A shard's files or database. What is left as None is worked out from each file."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     version: Literal[1] = 1
-    path: Path
+    path: Path  # with only a `url` or a `query`, the TOML file itself
     split: Split = "rows"
     rows: tuple[Count, Count] | None = None
     columns: tuple[Count, Count] | None = None
@@ -67,6 +61,16 @@ class Source(BaseModel):
     skip_lines: Count | None = None
     last_line: Count | None = None
     index_base: Literal[0, 1] | None = None
+
+    url: str | None = Field(None, repr=False)
+    password_variable: str | None = None
+    refresh_minutes: Annotated[float, Field(ge=0)] | None = None
+    query: str | None = None
+    folder: Path | None = None  # the TOML file's, in which a `url` or a `query` finds its files
+    person: Literal[False] | str | None = None
+    letter_case: Literal["merge", "keep"] | None = None
+    first_year: Annotated[int, Field(ge=1000, le=9000)] | None = None
+    value_labels: bool | None = None
 
     @field_validator("separator")
     @classmethod
@@ -93,22 +97,32 @@ class Source(BaseModel):
                 raise ValueError(f'{key} is only for split = "blocks"')
             if span is not None and span[0] > span[1]:
                 raise ValueError(f"{key} must be [start, stop] with start at most stop")
+        if self.person and self.split != "rows":
+            raise ValueError("person is only for a split by rows")
+        if self.url and not self.query:
+            raise ValueError('a url needs a query, such as "select * from visits"')
         return self
 
     @classmethod
-    def at(cls, path: str | Path, split: Split = "rows") -> "Source":
-        """The source at a data file, folder, glob or TOML file. A TOML file's own `split` wins."""
+    def at(cls, path: str | Path, split: Split = "rows", person: str | None = None) -> "Source":
+        """The source at a data file, folder, glob or TOML file. A TOML file's `split` and `person` win."""
         path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
             if path.suffix.lower() != ".toml":
-                return cls(path=path, split=split)
+                return cls(path=path, split=split, person=person)
             stated = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            if unknown := [key for key in stated if key not in cls.model_fields]:
-                known = ", ".join(cls.model_fields)
-                raise SettingsError(f"{path.name}: unknown key {unknown[0]!r}; the keys are {known}")
+            known = [key for key in cls.model_fields if key != "folder"]
+            if unknown := [key for key in stated if key not in known]:
+                raise SettingsError(
+                    f"{path.name}: unknown key {unknown[0]!r}; the keys are {', '.join(known)}"
+                )
+            if "url" in stated and "path" in stated:
+                raise SettingsError(f"{path.name}: state either a path or a url")
             if isinstance(stated.get("path"), str):
                 stated["path"] = os.path.abspath(path.parent / os.path.expanduser(stated["path"]))
-            return cls.model_validate({"split": split} | stated)
+            if "url" in stated or "query" in stated:
+                stated = {"path": path, "folder": path.parent} | stated
+            return cls.model_validate({"split": split, "person": person} | stated)
         except ValidationError as error:
             raise SettingsError(f"{path.name}: {explain(error)}") from None
         except OSError as error:
@@ -116,7 +130,7 @@ class Source(BaseModel):
         except ValueError as error:
             raise SettingsError(f"{path.name} is not valid TOML in UTF-8: {error}") from None
 
-    @field_serializer("path", when_used="json")
+    @field_serializer("path", "folder", when_used="json-unless-none")
     def _as_text(self, path: Path) -> str:
         return os.fsencode(path).decode(errors="backslashreplace")
 
@@ -130,35 +144,3 @@ class Source(BaseModel):
     @property
     def column_range(self) -> tuple[int, int] | None:
         return self.columns
-
-    def files(self) -> list[Path]:
-        """Every file that the result depends on, as of now."""
-        data = self.data_files()
-        return data + [sidecar(path) for path in data if os.access(f"{path}.mtd", os.F_OK)]
-
-    def data_files(self) -> list[Path]:
-        """The files that hold rows, in the order that they are read: part2 before part10."""
-        if os.path.isfile(self.path):
-            return [self.path]
-        if os.path.isdir(self.path):
-            root, pattern = self.path, "**"
-        elif os.path.exists(self.path):
-            raise DataError(f"{self.path.name} is a pipe or a device; save the data as a file")
-        else:
-            # A folder that exists is taken literally, even with brackets in its name.
-            root = next(parent for parent in self.path.parents if os.path.isdir(parent))
-            pattern = str(self.path.relative_to(root))
-        found = [
-            root / name
-            for name in sorted(glob.glob(pattern, root_dir=root, recursive=True), key=_natural_order)
-            if not any(map(_NOT_DATA.search, Path(name).parts)) and not os.path.isdir(root / name)
-        ]
-        if not found:
-            raise DataError(
-                f"{self.path.name}: no such file, or no data file in it", f"looked at {self.path}"
-            )
-        return found
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name

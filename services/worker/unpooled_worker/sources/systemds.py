@@ -10,7 +10,7 @@ from unpooled.protocol.errors import DataError, explain
 from .delimited import read_delimited
 from .dense import DenseTable
 from .job import Job
-from .source import sidecar
+from .listing import sidecar
 from .streams import head
 
 

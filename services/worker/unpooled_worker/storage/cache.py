@@ -20,7 +20,7 @@ import filelock
 from unpooled.protocol.errors import DataError, StorageError
 from unpooled.settings import BUSY_SECONDS
 from unpooled_worker.pages import Watch
-from unpooled_worker.sources import Source
+from unpooled_worker.sources import Source, watched
 
 from .engine import Engine, outcome
 from .page_files import Damaged, forget, stamp, write
@@ -98,7 +98,7 @@ class CachedSource:
     def _state(self) -> tuple[str, float]:
         """A name for the files as they are, and how long a further write could leave their times alone."""
         try:
-            stamps = {str(path): stamp(path) for path in self.source.files()}
+            stamps = {str(path): stamp(path) for path in watched(self.source)}
         except OSError as error:
             raise DataError(f"{self.source.path.name}: {error.strerror}") from None
         changed = max(times[2] for times in stamps.values())
@@ -136,7 +136,7 @@ class CachedSource:
         self._share, sound = None, False
         try:
             if self._engine.remote:
-                (manifest,) = self._engine.map(build, [arguments], self._check, self.source.files())
+                (manifest,) = self._engine.map(build, [arguments], self._check, watched(self.source))
             else:
                 manifest = build(*arguments, self._check)
             if sound := self._state()[0] == folder.name:
@@ -181,7 +181,7 @@ class CachedSource:
                 lock.acquire(timeout=0.2)
         try:
             (self._home / _ORIGIN).touch(0o600)
-            (self._home / _ORIGIN).write_bytes(os.fsencode(self.source.files()[0]))
+            (self._home / _ORIGIN).write_bytes(os.fsencode(watched(self.source)[0]))
             yield
         finally:
             lock.release()
