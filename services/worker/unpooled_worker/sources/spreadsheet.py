@@ -25,7 +25,7 @@ _MAX_REMARKS = 20
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
-def read_xlsx(job: Job, table: DenseTable) -> None:
+def read_workbook(job: Job, table: DenseTable) -> None:
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and such, which are not read
         with job.reading():
