@@ -6,14 +6,14 @@ import pytest
 from reading_helpers import Loaded, describe, refusal, save
 
 from unpooled.protocol.errors import DataError, SettingsError
-from unpooled_worker.sources import Source, read
+from unpooled_worker.sources import Source, read, watched
 
 
 def test_a_toml_file_states_a_block(tmp_path):
     path = save(tmp_path, "1\n")
     source = Source.at(describe(path, version=1, split="blocks", rows=[0, 1], columns=[2, 3]))
     assert (source.split, source.row_range, source.column_range) == ("blocks", (0, 1), (2, 3))
-    assert source.files() == [path]
+    assert watched(source) == [path]
     copy = pickle.loads(pickle.dumps(source))
     assert {copy} == {source} and copy.model_dump_json() == source.model_dump_json()
 
@@ -47,25 +47,22 @@ def test_files_are_looked_up_anew(tmp_path):
     folder.mkdir()
     for source in Source.at(folder), Source.at(folder / "*.csv"), Source.at(folder / "p2.csv"):
         with pytest.raises(DataError, match="no such file"):
-            source.files()
+            watched(source)
     names = ["p2.csv", "p10.csv", "p2.csv.mtd", "_SUCCESS", ".hidden.csv", "README.md"]
     paths = [save(folder, "", name) for name in names]
-    assert Source.at(folder).files() == Source.at(folder / "p*").files() == paths[:3]
-    assert source.files() == [paths[0], paths[2]]
+    assert watched(Source.at(folder)) == watched(Source.at(folder / "p*")) == paths[:3]
+    assert watched(source) == [paths[0], paths[2]]
 
 
 def test_a_folder_is_one_table(tmp_path):
     save(tmp_path, "age,ward\n1.5,North\n", "1.csv")
-    save(tmp_path, "", "2.csv")
-    save(tmp_path, "WARD;Age\nSouth;2,5\nNorth;3\n", "3.csv")
-    assert Loaded(tmp_path).cells == {"age": [1.5, 2.5, 3], "ward": ["North", "South", "North"]}
+    save(tmp_path, "age,ward\n", "2.csv")
+    save(tmp_path, "WARD;Age\nSouth;2\nNorth;3\n", "3.csv")
+    assert Loaded(tmp_path).cells == {"age": [1.5, 2, 3], "ward": ["North", "South", "North"]}
     shares = []
-    read(Source.at(tmp_path), lambda block: None, block_values=10, threads=1, progress=shares.append)
+    read(Source.at(tmp_path), lambda block: None, {}, block_values=10, threads=1, progress=shares.append)
     assert shares == sorted(shares) and shares[-1] == 1
-    for text, said in [
-        ("age\n1\n", "4.csv, column 'ward': 1.csv has this column, but 4.csv lacks it"),
-        ("age,ward\n1,2\n", "4.csv, column 'ward', line 2"),
-        ("1 1:1\n", "cannot be one table"),
-    ]:
-        save(tmp_path, text, "4.csv")
-        assert said in str(refusal(tmp_path))
+    save(tmp_path, "age\n1\n", "4.csv")
+    assert "1.csv has this column, but 4.csv lacks it" in str(Loaded(tmp_path).faults["ward"])
+    save(tmp_path, "1 1:1\n", "4.csv")
+    assert "cannot be one table" in str(refusal(tmp_path))

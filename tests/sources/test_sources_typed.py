@@ -2,16 +2,26 @@
 
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import Path
 
+import duckdb
 import numpy as np
 import openpyxl
+import pandas as pd
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from batch_helpers import handed
 from reading_helpers import Loaded, refusal, save
+
+from unpooled.protocol.errors import DataError
+from unpooled_worker.sources import Source, read, typed
 
 WRITTEN = {
     "n": [1, None, 3],
@@ -21,13 +31,12 @@ WRITTEN = {
     "day": [date(2024, 1, 31), None, date(2024, 3, 2)],
     "seen": [datetime(2024, 1, 31), datetime(2024, 3, 2, 10, 30), None],
     "price": [Decimal("1.10"), Decimal("0.07"), None],
-    "digits": ["1", "2", "NA"],
     "void": [None, None, None],
 }
-AS_CSV = """n,x,ward,smoker,day,seen,price,digits,void
-1,0.1,North,TRUE,31/01/2024,2024-01-31,1.1,1,
-,1.234,South,,,2024-03-02T10:30,0.07,2,
-3,,,False,02/03/2024,,,,
+AS_CSV = """n,x,ward,smoker,day,seen,price,void
+1,0.1,North,TRUE,31/01/2024,2024-01-31,1.1,
+,1.234,South,,,2024-03-02T10:30,0.07,
+3,,,False,02/03/2024,,,
 """
 
 
@@ -72,34 +81,17 @@ def test_every_format_gives_what_csv_gives(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_statements_and_faults(tmp_path, suffix):
     path = tmp_path / f"data.{suffix}"
-    WRITERS[suffix](pa.table({"a": [7, -9, 8], "b": ["1", "2", "SECRET"], "c": [1, 2, 3]}), path)
-    error = refusal(path)
-    assert "column 'b', row" in str(error) and "SECRET" not in str(error) and "SECRET" in error.private
+    WRITERS[suffix](pa.table({"a": [7, -9, 8], "b": ["1", "2", "x"], "c": [1, 2, 3]}), path)
     loaded = Loaded(path, leave_out=["b"], missing=[-9], types={"c": "text"})
     assert loaded.cells == {"a": [7, None, 8], "c": ["1", "2", "3"]}
     assert Loaded(path, leave_out=["a", "b", "c"]).table.rows == 3
     assert "damaged" in str(refusal(save(tmp_path, path.read_bytes()[:-30], path.name)))
 
 
-def test_arrow_types(tmp_path):
-    table = pa.table(
-        {
-            "big": pa.array([2**53 + 1], pa.uint64()),
-            "single": pa.array([0.1], pa.float32()),
-            "coded": pa.array(["a"]).dictionary_encode(),
-            "zoned": pa.array([0], pa.timestamp("ns", "Europe/Paris")),
-            "lists": [[1]],
-            "__index_level_0__": [5],
-        }
-    )
-    pq.write_table(table, path := tmp_path / "data.parquet")
-    assert "column 'lists': it holds neither numbers nor text" in str(refusal(path))
-    assert Loaded(path, leave_out=["lists"]).cells == {
-        "big": [float(2**53 + 1)],
-        "single": [float(np.float32(0.1))],
-        "coded": ["a"],
-        "zoned": ["1970-01-01 00:00:00+00:00"],
-    }
+def test_arrow_types_are_handed_on_as_they_are(tmp_path):
+    cells = {"big": [2**53 + 1], "price": [Decimal("1.234")], "code": ["250.0"], "lists": [[1]]}
+    pq.write_table(pa.table(cells | {"__index_level_0__": [5]}), path := tmp_path / "data.parquet")
+    assert handed(path) == cells and list(Loaded(path).faults) == ["lists"]
 
 
 @pytest.mark.parametrize("unit", ["ms", "us", "ns", "xlsx"])
@@ -156,25 +148,95 @@ def test_npy_shapes(tmp_path):
         assert said in str(refusal(path))
 
 
-def test_a_sheet_with_a_title_a_margin_and_an_empty_row(tmp_path):
-    rows = [["Ward export"], [], [None, "a", "b"], [None, 1, 2], [], [None, 3]]
-    path = workbook(tmp_path / "data.xlsx", [["Read me first"]], rows)
-    assert Loaded(path).cells == {"a": [1, 3], "b": [2, None]}
-    assert Loaded(path, "columns").cells["a"] == [1, None, 3]
+def test_npy_keeps_its_types(tmp_path):
+    fields = [("n", ">i8"), ("ok", "?"), ("day", "M8[D]"), ("at", ">M8[m]"), ("stay", "m8[h]"), ("z", "c8")]
+    rows = [(2**53 + 1, True, "2024-01-31", "2024-01-31T10:30", 36, 0), (0, False, "NaT", "NaT", "NaT", 0)]
+    np.save(path := tmp_path / "data.npy", np.array(rows, fields))
+    assert list(Loaded(path).faults) == ["z"]
+    assert handed(path, leave_out=["z"]) == {
+        "n": [2**53 + 1, 0],
+        "ok": [True, False],
+        "day": [date(2024, 1, 31), None],
+        "at": [datetime(2024, 1, 31, 10, 30), None],
+        "stay": [timedelta(hours=36), None],
+    }
 
 
-def test_one_of_two_tables_must_be_chosen(tmp_path):
-    path = workbook(tmp_path / "data.xlsx", [["a"], [1]], [["b"], [2]])
-    assert "2 sheets hold data" in str(refusal(path))
-    assert Loaded(path, sheet="s1").cells == {"b": [2]}
-    assert "no sheet named 's9'" in str(refusal(path, sheet="s9"))
+def test_parquet_as_spark_and_duckdb_write_it(tmp_path):
+    ends = {"end": [datetime(9999, 12, 31), datetime(1, 1, 1), None]}
+    pq.write_table(pa.table(ends), path := tmp_path / "data.parquet", use_deprecated_int96_timestamps=True)
+    assert handed(path) == ends
+    key = "123e4567-e89b-12d3-a456-426614174000"
+    rows = f"values (interval '1 month 3 days 2 seconds', uuid '{key}'), (null, null)"
+    duckdb.connect().execute(f"copy (from ({rows}) t(stay, id)) to '{path}'")
+    assert handed(path) == {"stay": [(1, 3, 2 * 10**9), None], "id": [key, None]}
 
 
-def test_cells_that_would_pass_for_missing_are_refused(tmp_path):
-    path = tmp_path / "data.xlsx"
-    assert "B3 has no saved result" in str(refusal(workbook(path, [["a", "b"], [1, 2], [3, "=A3"]])))
-    assert "row 3: a word among" in str(refusal(workbook(path, [["a", "b"], [1, 2], [3, "#DIV/0!"]])))
-    book = openpyxl.load_workbook(workbook(path, [["a", "b"], [1, 2], [3]]))
-    book["s0"].merge_cells("B2:B3")
-    book.save(path)
-    assert "column 'b', row 2: a cell is merged" in str(refusal(path))
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_what_pandas_writes(tmp_path, suffix):
+    def spans(frequency):
+        return pd.PeriodIndex(["2024-01-31", None, "1969-05-06"], freq=frequency)
+
+    frame = pd.DataFrame({name: spans(name) for name in ["Y", "Q", "Q-MAR", "M", "2M", "W", "W-WED"]})
+    frame["band"] = pd.arrays.IntervalArray.from_tuples([(0.5, 10), None, (10, 20.5)], closed="left")
+    frame["ward"] = pd.Categorical(["b", None, "a"])
+    if suffix == "feather":  # pandas cannot write this to Parquet
+        frame["cut"] = pd.cut([1, np.nan, 15], [0, 10, 20])
+    cells = {name: [None if pd.isna(cell) else str(cell) for cell in frame[name]] for name in frame}
+    cells |= {"cut": ["(0, 10]", None, "(10, 20]"]} if "cut" in cells else {}
+    frame["day"], cells["day"] = spans("D"), [date(2024, 1, 31), None, date(1969, 5, 6)]
+    frame["hour"], cells["hour"] = spans("h"), [datetime(2024, 1, 31), None, datetime(1969, 5, 6)]
+    frame.index = pd.Index([5, 3, 9], name="__null_dask_index__")
+    getattr(frame, f"to_{suffix}")(path := tmp_path / "data")
+    if "cut" not in cells:  # once it is loaded, pandas fails on this column of its own
+        assert handed(path) == cells
+    # Without pandas loaded, Arrow gives the same columns in another form.
+    script = """if True:
+        import sys
+        from batch_helpers import handed
+        print(handed(sys.argv[1]))
+    """
+    ran = subprocess.run([sys.executable, "-c", script, path], cwd=Path(__file__).parent, capture_output=True)
+    assert ran.stdout.decode().strip() == str(cells), ran.stderr
+
+
+@pytest.mark.parametrize("write", ["write_ipc", "write_ipc_stream", "write_parquet"])
+def test_what_polars_writes(tmp_path, write):
+    cells = {name: ["lo", None, "a label of more than twelve bytes"] for name in "ces"}
+    schema = {"c": polars.Categorical, "e": polars.Enum(cells["e"][::2]), "s": polars.String}
+    getattr(polars.DataFrame(cells, schema), write)(path := tmp_path / "data")
+    assert Loaded(path).cells == cells
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_odd_columns_fail_alone(tmp_path, suffix):
+    other = pa.field("other", pa.int64(), metadata={"ARROW:extension:name": "some.unit"})
+    schema = pa.schema([("a", pa.int64()), ("a", pa.int64()), other, ("n", pa.int64())])
+    WRITERS[suffix](pa.table([[1], [2], [3], [4]], schema=schema), path := tmp_path / "data")
+    assert list(Loaded(path).faults) == ["a", "other"] and handed(path)["n"] == [4]
+
+
+def test_a_stream_cut_between_batches(tmp_path):
+    WRITERS["arrows"](pa.table({"n": [1, 2]}), path := tmp_path / "data.arrows")
+    assert "cut short" in str(refusal(save(tmp_path, path.read_bytes()[:-8], path.name)))
+
+
+@pytest.mark.parametrize("suffix", ["npy", "feather", "arrows", "parquet"])
+def test_a_file_that_shrinks_while_it_is_read(tmp_path, suffix, monkeypatch):
+    monkeypatch.setattr(typed, "_MAX_READ_BYTES", 2**20)
+    path, values = tmp_path / f"data.{suffix}", np.arange(2.0**20)
+    table = pa.Table.from_batches(pa.table({"c1": values}).to_batches(2**19))
+    if suffix == "npy":
+        np.save(path, values)
+    elif suffix == "parquet":
+        pq.write_table(table, path)
+    else:
+        with (pa.ipc.new_file if suffix == "feather" else pa.ipc.new_stream)(path, table.schema) as writer:
+            writer.write_table(table)
+    assert (Loaded(path, block_values=2**18).matrix[:, 0] == values).all()
+    with pytest.raises(DataError, match="cut short"):
+        read(Source.at(path), lambda block: os.truncate(path, 200), {}, block_values=1000, threads=1)
+
+
+def test_text_named_as_a_workbook(tmp_path):
+    assert Loaded(save(tmp_path, "a\tb\n1\t2\n", "export.xls")).cells == {"a": [1], "b": [2]}

@@ -24,11 +24,31 @@ def to_numpy(array: pa.Array) -> NDArray[Any]:
     return np.from_dlpack(array)
 
 
-def to_arrow(values: NDArray[Any]) -> pa.Array:
+def present_in(array: pa.Array) -> Mask:
+    return to_numpy(array.is_valid())
+
+
+def to_arrow(values: NDArray[Any], present: Mask | None = None, kind: pa.DataType = None) -> pa.Array:
+    """Null where not `present`. `kind` is a type that is stored as `values` are, such as a date as int32."""
     if values.dtype == np.bool_:
-        return to_arrow(values.view(np.uint8)).cast(pa.bool_())
-    buffer = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+        return to_arrow(values.view(np.uint8), present).cast(pa.bool_())
+    kind = pa.from_numpy_dtype(values.dtype) if kind is None else kind
+    buffers = [_bitmap(present), pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(kind, len(values), buffers)
+
+
+def _bitmap(present: Mask | None) -> pa.Buffer:
+    return None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+
+
+def from_times(values: NDArray[Any], present: Mask) -> pa.Array:
+    """datetime64 or timedelta64, in the nearest unit that Arrow has."""
+    kind, unit = values.dtype.kind, np.datetime_data(values.dtype)[0]
+    if kind == "M" and unit in ("Y", "M", "W", "D"):
+        return to_arrow(values.astype("M8[D]").astype(np.int32), present, pa.date32())
+    unit = unit if unit in ("ms", "us", "ns") else "ns" if unit in ("ps", "fs", "as") else "s"
+    ticks = np.where(present, values.astype(f"{kind}8[{unit}]").view(np.int64), 0)
+    return to_arrow(ticks, present, pa.timestamp(unit) if kind == "M" else pa.duration(unit))
 
 
 def cut(data: bytes, ends: NDArray[Any]) -> pa.Array:
@@ -37,9 +57,13 @@ def cut(data: bytes, ends: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
-def strings(texts: Sequence[str]) -> pa.Array:
-    encoded = [text.encode() for text in texts]
-    return cut(b"".join(encoded), np.cumsum(list(map(len, encoded))))
+def strings(texts: Sequence[str | bytes | None], kind: pa.DataType = None) -> pa.Array:
+    encoded = [text.encode() if isinstance(text, str) else text or b"" for text in texts]
+    _, *buffers = cut(b"".join(encoded), np.cumsum(list(map(len, encoded)))).buffers()
+    present = np.array([text is not None for text in texts]) if None in texts else None
+    return pa.Array.from_buffers(
+        pa.string() if kind is None else kind, len(texts), [_bitmap(present), *buffers]
+    )
 
 
 def batch_of(columns: list[pa.Array], rows: int) -> pa.RecordBatch:

@@ -6,12 +6,13 @@ from collections import Counter
 from itertools import islice
 
 from .arrays import strings, words_of
-from .job import MAX_LINE_LENGTH, Job
+from .job import MAX_LINE_LENGTH, Job, state
 from .layout import FileLayout, Row, find_layout
 from .notation import DEFAULT_MISSING, PADDING, is_number
 
 SPACES = " "  # as a separator, any run of spaces and tabs
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", SPACES: "spaces"}
+_RARE_SEPARATORS = "\x1f\x01^~"
 _SAMPLE_LINES = 300
 _QUOTED_NAMES = re.compile(r'"[^"]*"(?: +"[^"]*")+')  # as R's write.table begins
 
@@ -95,8 +96,12 @@ def _likeliest(job: Job, lines: list[str]) -> str:
         if 2 * sum(len(cells) > 1 for cells in tail) >= len(tail) or len(rows[0]) > 1:
             width, alike = Counter(map(len, rows)).most_common(1)[0]
             scores[separator] = (width > 1, _numeric_share(tail), alike)
-    if scores:
-        return max(scores, key=scores.__getitem__)
+    usual = max(scores, key=scores.__getitem__, default=None)
+    for separator in _RARE_SEPARATORS:
+        if separator in text and _parts_cells(job, lines, separator, usual):
+            return separator
+    if usual:
+        return usual
     rows = [row.cells for row in _rows(lines, SPACES)]
     tail = rows[len(rows) // 2 :][-20:]
     if 2 * sum(len(cells) > 1 for cells in tail) > len(tail):
@@ -105,6 +110,30 @@ def _likeliest(job: Job, lines: list[str]) -> str:
         if _numeric_share(tail) > needed:
             return SPACES
     return ","
+
+
+def _parts_cells(job: Job, lines: list[str], separator: str, usual: str | None) -> bool:
+    """Whether a rare mark is the separator. Labels hold these too, as SMITH^JOHN and 10~19 do."""
+    rows = [row.cells for row in _rows(lines, separator)]
+    top = next((at for at, cells in enumerate(rows) if len(cells) > 1), 0)
+    first, tail = rows[top], rows[len(rows) // 2 :][-20:]
+    if len(first) < 2 or 2 * sum(len(cells) == len(first) for cells in rows[top:]) <= len(rows) - top:
+        return False
+    has_names = not any(re.match(r"\W*\d", cell) for cell in first)
+    if usual:
+        others = [row.cells for row in _rows(lines[top:], usual)]
+        if len(others[0]) == len(others[-1]) > 1 and _numeric_share(others[-20:]) >= _numeric_share(tail):
+            return False
+    if not separator.isprintable():
+        return True
+    if top:  # the lines above are titles, or the name of a single column
+        return has_names and any(
+            all(is_number(cells[at]) for cells in tail if cells[at:]) for at in range(len(first))
+        )
+    if len(first) == 2 and not has_names:
+        fix = state(f'separator = "{separator}", or separator = "," for one column,')
+        raise job.error(f"the mark {separator} may be the separator or a part of each cell; {fix}")
+    return True
 
 
 def _numeric_share(rows: list[list[str]]) -> float:

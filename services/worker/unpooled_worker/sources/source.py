@@ -54,6 +54,7 @@ class Source(BaseModel):
     format: Format | None = None
     encoding: str = "utf-8"
     header: bool | None = None
+    header_rows: Annotated[int, Field(ge=1, le=20, strict=True)] | None = None
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None

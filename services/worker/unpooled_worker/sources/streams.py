@@ -1,6 +1,7 @@
 """A file's bytes, decompressed, and its text in runs of whole lines."""
 
 import io
+import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
@@ -13,9 +14,12 @@ from .arrays import Integers, cut
 from .job import MAX_LINE_LENGTH, Job, state
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
+SAVE_AS = "save the table as CSV, Parquet or xlsx"
 CHUNK_BYTES = 2**20
 _HEAD_BYTES = 2**17
 _HEAD_LINES = 20
+# A crash or a failed copy leaves NUL bytes in place of rows. Some exports also pad their cells with them.
+_WIPED = re.compile(rb"\0{512}|\0{8}[-+.\w\x80-\xff]|(?<![^\n])\0{2,}\n")
 
 
 class Lines(NamedTuple):
@@ -65,6 +69,8 @@ def line_runs(job: Job, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]
                 line += newlines.decode(error.object[: error.start].decode(error.encoding), True).count("\n")
                 fix = state('its encoding, such as encoding = "windows-1252",')
                 raise job.error(f"the text is not {decoder.encoding.name}; {fix}", line) from None
+            if b"\0" in data:
+                _refuse_wiped(job, data, line, is_last=not more)
             if data and not more and not data.endswith(b"\n"):
                 data += b"\n"
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
@@ -74,6 +80,18 @@ def line_runs(job: Job, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]
             if len(ends):
                 yield Lines(data, ends, np.arange(line, line + len(ends)), raw.tell() / total)
                 line += len(ends)
+
+
+def _refuse_wiped(job: Job, data: bytes, line: int, is_last: bool) -> None:
+    found = _WIPED.search(data)
+    first = data.partition(b"\n")[0]
+    if not found and line == 1 and 4 * first.count(b"\0") > len(first) > 2:
+        fix = state('its encoding, such as encoding = "utf-16le",')
+        raise job.error(f"it is not text, or is UTF-16 without a byte order mark; {SAVE_AS}, or {fix}")
+    if found or (is_last and data.endswith(b"\0")):
+        line += data.count(b"\n", 0, found.start() if found else None)
+        if job.source.last_line is None or line <= job.source.last_line:
+            raise job.error("NUL bytes stand in place of text, so the file is damaged; copy it again", line)
 
 
 def body(job: Job, first: int, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]:
@@ -103,3 +121,8 @@ def head(job: Job) -> list[str]:
             if size >= _HEAD_BYTES and (len(lines) > skipped + _HEAD_LINES or size > MAX_LINE_LENGTH):
                 break
     return lines[: job.source.last_line]
+
+
+def is_blank(job: Job) -> bool:
+    with closing(line_runs(job, _HEAD_BYTES)) as runs:
+        return not any(run.data.strip() for run in runs)

@@ -1,27 +1,36 @@
-"""Parquet, Arrow and npy: files that state their columns' types."""
+"""Parquet, Arrow and npy: files that state their columns' types.
 
+None is mapped into memory, since a mapped file that is cut short while it is read kills the process.
+"""
+
+import io
+import mmap
+import os
+import re
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .arrays import batch_of, strings, to_arrow
+from .arrays import batch_of, from_times, strings, to_arrow
 from .dense import DenseTable
+from .extensions import PARQUET_INTERVAL, named, unwrapped
 from .job import Job, state
-from .naming import Statements
 
 _BATCH_VALUES = 2**18
 _LEAST_BATCH_ROWS = 128
-_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_NEITHER = f"neither numbers nor text; {state('it under leave_out')}"
+_MAX_READ_BYTES = 2**24
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# pandas and Dask store a row index that has no name as a column, which is none of the table's.
+_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 # numpy parses a header with `ast`, which early releases of Python 3.11 and 3.12 cannot run in two threads.
 _PARSING = threading.Lock()
 
-_Batches = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file read so far
+Batches = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file read so far
 
 
 def read_parquet(job: Job, table: DenseTable) -> None:
@@ -29,88 +38,130 @@ def read_parquet(job: Job, table: DenseTable) -> None:
 
     with job.reading():
         file = pyarrow.parquet.ParquetFile(
-            job.path, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
+            job.path,
+            buffer_size=2**16,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # nanoseconds wrap round in 2262
         )
-        names = file.schema_arrow.names
+        names, total = file.schema_arrow.names, file.metadata.num_rows
+        intervals = {column.path for column in file.schema if column.converted_type == "INTERVAL"}
 
-    def batches(kept: list[int]) -> _Batches:
-        wanted, done = [names[at] for at in kept], 0
-        for batch in file.iter_batches(_batch_rows(len(kept)), columns=wanted, use_threads=job.threads > 1):
+    def batches(kept: list[int]) -> Batches:
+        # A name picks a column only if no other has it.
+        wanted = [names[at] for at in kept] if len(set(names)) == len(names) else None
+        done = 0
+        for batch in file.iter_batches(batch_rows(len(kept)), columns=wanted, use_threads=job.threads > 1):
             done += batch.num_rows
-            yield batch.select(wanted), done / max(1, file.metadata.num_rows)
+            batch = batch.select(kept if wanted is None else wanted)
+            if intervals.intersection(batch.schema.names):
+                fields = [named(f, PARQUET_INTERVAL) if f.name in intervals else f for f in batch.schema]
+                batch = pa.RecordBatch.from_arrays(batch.columns, schema=pa.schema(fields))
+            yield batch, done / max(1, total)
+        if done < total:
+            raise EOFError(f"{done} of {total} rows")
 
     with file:
-        _feed(job, table, names, len(names), batches)
+        feed(job, table, names, len(names), batches)
+
+
+class _SpillingFile(io.FileIO):
+    """Arrow reads a batch whole, and its writer chose the size. A large one is mapped from a private copy."""
+
+    def read(self, size: int | None = -1, /) -> Any:
+        if size is None or size <= _MAX_READ_BYTES:
+            return super().read(size)
+        with tempfile.TemporaryFile() as copy:
+            while part := super().read(min(2**20, size - copy.tell())):
+                copy.write(part)
+            copy.flush()
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def read_arrow(job: Job, table: DenseTable) -> None:
-    with job.reading():
-        # Mapped, since the writer chose the size of a batch.
-        file = pa.memory_map(str(job.path))
-        is_file = file.read_at(min(6, file.size()), 0) == b"ARROW1"
-        file.seek(0)
-        reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
-
-    def batches(kept: list[int]) -> _Batches:
-        step = _batch_rows(len(kept))
+    def batches(kept: list[int]) -> Batches:
+        step = batch_rows(len(kept))
         stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         for at, batch in enumerate(stored):
+            batch = batch.select(kept)
             batch.validate(full=True)
-            share = at / reader.num_record_batches if is_file else file.tell() / file.size()
+            share = at / reader.num_record_batches if is_file else file.tell() / size
             for start in range(0, batch.num_rows, step):
-                yield batch.slice(start, step).select(kept), share
+                yield batch.slice(start, min(step, batch.num_rows - start)), share
+        # Arrow takes a stream that is cut between two batches for a whole one.
+        if not is_file and os.pread(file.fileno(), 8, size - 8) != _END_OF_STREAM:
+            raise EOFError("the stream has no end marker")
 
+    with job.reading():
+        file = _SpillingFile(job.path)
     with file:
-        _feed(job, table, reader.schema.names, len(reader.schema), batches)
+        with job.reading():
+            size, is_file = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), 6, 0) == b"ARROW1"
+            reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
+        feed(job, table, reader.schema.names, len(reader.schema), batches)
 
 
 def read_npy(job: Job, table: DenseTable) -> None:
     with job.reading():
         try:
-            with _PARSING:
+            with _PARSING:  # only this call reads every version of the header; no value is touched
                 array = np.load(job.path, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
             cause = "the array is damaged, or holds Python objects; save it with a numeric dtype"
             raise job.error(cause, private=str(error)) from None
-        fields = list(array.dtype.names or ())
-    if array.ndim not in ((1,) if fields else (1, 2)):
-        raise job.error(f"the array has {array.ndim} dimensions; a table has rows and columns")
-    if not fields and array.ndim == 1:
-        array = array[:, None]
+        dtype, shape, offset, by_rows = array.dtype, array.shape, array.offset, array.flags.c_contiguous
+        del array
+    fields = list(dtype.names or ())
+    if len(shape) not in ((1,) if fields else (1, 2)):
+        raise job.error(f"the array has {len(shape)} dimensions; a table has rows and columns")
+    height, width = (*shape, 1)[:2]
 
-    def batches(kept: list[int]) -> _Batches:
-        step = _batch_rows(len(kept))
-        for start in range(0, len(array), step):
-            rows = np.asarray(array[start : start + step])
-            columns = [_from_numpy(job, at, rows[fields[at]] if fields else rows[:, at]) for at in kept]
-            yield batch_of(columns, len(rows)), start / len(array)
+    def values(first: int, count: int) -> NDArray[Any]:
+        data = os.pread(file.fileno(), count * dtype.itemsize, offset + first * dtype.itemsize)
+        return np.frombuffer(data, dtype, count)
 
-    _feed(job, table, fields or None, len(fields) or array.shape[1], batches)
+    def batches(kept: list[int]) -> Batches:
+        step = batch_rows(width * max(1, dtype.itemsize // 8))
+        for start in range(0, height, step):
+            count = min(step, height - start)
+            if by_rows:
+                rows = values(start * width, count * width).reshape(count, width)
+                columns = [rows[fields[at]][:, 0] if fields else rows[:, at] for at in kept]
+            else:
+                columns = [values(at * height + start, count) for at in kept]
+            yield batch_of(list(map(_from_numpy, columns)), count), start / height
+
+    with job.reading():
+        file = job.path.open("rb")
+    with file:
+        feed(job, table, fields or None, len(fields) or width, batches)
 
 
-def _from_numpy(job: Job, at: int, values: NDArray[Any]) -> pa.Array:
-    if values.ndim > 1 or values.dtype.kind not in "fiubUSM":
-        raise job.error(f"column {at + 1} holds {_NEITHER}")
-    if values.dtype.kind in "USM":
-        return strings(["" if text == "NaT" else text for text in values.astype(str).tolist()])
-    native = np.float64 if values.dtype.kind == "f" else values.dtype.newbyteorder("=")
-    return to_arrow(values.astype(native))
+def _from_numpy(values: NDArray[Any]) -> pa.Array:
+    """What has no type in Arrow becomes an empty struct, which the table refuses as it does any other."""
+    kind = values.dtype.kind if values.ndim == 1 else "V"
+    values = values.astype(np.float64 if kind == "f" else values.dtype.newbyteorder("="), copy=False)
+    if kind in "fiub":
+        return to_arrow(values)
+    if kind == "M" or (kind == "m" and np.datetime_data(values.dtype)[0] not in ("Y", "M", "generic")):
+        return from_times(values, ~np.isnat(values))
+    if kind in "US":
+        return strings(values.tolist(), pa.binary() if kind == "S" else pa.string())
+    return pa.Array.from_buffers(pa.struct([]), len(values), [None], children=[])
 
 
-def _batch_rows(width: int) -> int:
+def batch_rows(width: int) -> int:
     return max(_LEAST_BATCH_ROWS, _BATCH_VALUES // max(1, width))
 
 
-def _feed(
-    job: Job, table: DenseTable, header: list[str] | None, width: int, read: Callable[[list[int]], _Batches]
+def feed(
+    job: Job, table: DenseTable, header: list[str] | None, width: int, read: Callable[[list[int]], Batches]
 ) -> None:
-    # pandas stores a row index that has no name as a column, which is none of the table's.
-    own = [at for at in range(width) if not (header and header[at].startswith("__index_level_"))]
+    """Hands the table what `read` gives for the positions of the columns that are kept."""
+    own = [at for at in range(width) if not (header and _INDEX.fullmatch(header[at]))]
     if not own:
-        return
+        raise job.error("it has no columns")
     kept = table.begin(job, header and [header[at] for at in own], len(own))
-    names, stated = table.names, Statements(job.source)
-    as_text = list(map(stated.is_text, names))
     batches = read([own[at] for at in kept])
     done, last = 0, job.source.last_line
     while done != last:
@@ -119,36 +170,11 @@ def _feed(
             if batch is None:
                 return
             batch = batch if last is None else batch.slice(0, min(last - done, batch.num_rows))
-            columns = [_plain(job, *column) for column in zip(names, batch.columns, as_text, strict=True)]
+            columns = list(map(unwrapped, batch.schema, batch.columns))
+        for at in (at for at, column in enumerate(columns) if column is None):
+            name, cause = table.names[at], f"its type is not one that is read; {state('it under leave_out')}"
+            table.refuse(name, job.error(cause, column=name, private=str(batch.field(at))))
+            columns[at] = pa.nulls(batch.num_rows)
         table.add(batch_of(columns, batch.num_rows), np.arange(batch.num_rows) + done + 1)
         done += batch.num_rows
         job.progress(share)
-
-
-def _plain(job: Job, name: str, column: pa.Array, as_text: bool) -> pa.Array:
-    """As doubles or as text."""
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    kind = column.type
-    if kind == pa.float64() and not as_text:
-        return column
-    if (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not as_text:
-        return column.cast(pa.float64(), safe=False)
-    if pa.types.is_duration(kind):  # in seconds, since each file has its own unit
-        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
-        column = pc.divide(ticks, to_arrow(np.array([_TICKS_A_SECOND[kind.unit]]))[0])
-        return _plain(job, name, column, as_text)
-    if pa.types.is_timestamp(kind) and kind.tz:
-        column = column.cast(pa.timestamp(kind.unit, "UTC"))
-    try:
-        # Decimals too go through text, since Arrow's direct cast misses the nearest double.
-        column = column.cast(pa.string())
-        column.validate(full=True)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        raise job.error(f"it holds {_NEITHER}", column=name, private=f"its type is {kind}") from None
-    # Each unit pads a time of day with its own number of zeros.
-    return (
-        pc.replace_substring_regex(column, r"\.0+$|(\.\d*[1-9])0+$", r"\1")
-        if pa.types.is_time(kind)
-        else column
-    )
