@@ -6,14 +6,21 @@ import numpy as np
 import pytest
 
 from unpooled.protocol.errors import DataError
-from unpooled_worker.sources import Source, read
+from unpooled.protocol.types import DATED, date_text
+from unpooled_worker.sources import Source, read, until_sure
 
 
 class Loaded:
     def __init__(self, path, split="rows", block_values=1000, threads=1, **settings):
         source = Source.at(describe(path, **settings) if settings else path, split)
-        self.blocks = []
-        self.table = read(source, self.blocks.append, block_values=block_values, threads=threads)
+
+        def attempt(known):
+            self.blocks = []
+            return read(source, self.blocks.append, known, block_values=block_values, threads=threads)
+
+        self.table = until_sure(attempt)
+        self.faults = {c.name: DataError(c.fault, c.private) for c in self.table.columns if c.fault}
+        self.holds = {column.name: column.holds for column in self.table.columns}
         assert sum(block.rows for block in self.blocks) == self.table.rows
         for block in self.blocks:
             assert 0 < block.rows <= 2**21
@@ -32,14 +39,20 @@ class Loaded:
 
     @property
     def cells(self):
-        """By column name, with labels for codes and None for missing values."""
+        """By column name, with labels for codes, dates as text and None for missing values."""
         return {
-            column.name: [
-                None if value != value else column.labels[int(value)] if column.labels else value
-                for value in self.values(column).tolist()
-            ]
+            column.name: [_cell(column, value) for value in self.values(column).tolist()]
             for column in self.table.columns
+            if not column.fault
         }
+
+
+def _cell(column, value):
+    if value != value:
+        return None
+    return (
+        column.labels[int(value)] if column.labels else date_text(value) if column.holds in DATED else value
+    )
 
 
 def _slot(block, slot):
@@ -77,7 +90,9 @@ def save(folder, content, name="data.csv"):
 
 
 def refusal(path, **options):
+    """Of the whole source, or of its first faulty column."""
     with pytest.raises(DataError) as caught:
-        Loaded(path, **options)
+        for fault in Loaded(path, **options).faults.values():
+            raise fault
     assert str(path.parent) not in str(caught.value)
     return caught.value

@@ -19,6 +19,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading_helpers import Loaded, refusal, save
 
+from unpooled.protocol.errors import DataError
+
 CLEAN = "name,age,weight\nZoë,63,70.5\nBob,,1234.25\nAnn,58,-0.5\n"
 CELLS = {"name": ["Zoë", "Bob", "Ann"], "age": [63, None, 58], "weight": [70.5, 1234.25, -0.5]}
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -100,11 +102,16 @@ def test_compressed_text_reads_whole_or_not_at_all(tmp_path, suffix):
         ("SECRET,PARIS\nBOB,ROME\n", "line 1: this line may be a header or a record"),
         ("0,1,2\n.5,.5,.5\n", "may be a header or a record"),
         ("a,b\n1,5%\n2,7%\n", "column 'b', line 2: a number with a currency or percent sign"),
-        ("a;b\n1.5;2,5\n", "column 'b', line 2"),
+        ("a;b\n1;1.5\n2;2,5\n", "column 'b', line 3: a number that does not have the column's decimal mark"),
         ('a,b\n"1,234",2\n', 'decimal = "." or decimal = ","'),
         ("a;b\n1.234;2\n", 'decimal = "." or decimal = ","'),
         ("a,b\n1,01/02/2024\n", "date_order"),
-        ("a,b\n1,2024-01-31\n2,31/01/2024\n", "a date is spelt in two ways"),
+        ("a,b\n1,01/31/2024\n2,31/01/2024\n", "column 'b', line 3: the dates do not settle"),
+        ("a,b\n1,2024-01-31\n2,2024-02-01\n3,SECRET\n", "line 4: a word among dates"),
+        ("a,b\n1,2024-01-31\n2,2024-02-01\n3,2023-02-29\n", "line 4: a word among dates"),
+        ("a,b\n1,01-FEB-61\n", "first_year = 1930"),
+        ('a,b\n1.5,"3,250"\n', 'decimal = "." or decimal = ","'),
+        ("", "the file is empty"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: a row of totals"),
         ("a,b\n1,x\n2,SECRETé\n".encode("cp1252"), "line 3: the text is not utf-8"),
         ("a,b\n1,2\n".encode("utf-16-le"), "UTF-16 without a byte order mark"),
@@ -139,8 +146,26 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         ('"Export" "2024"\nw,n\nx,5\n', {}, {"w": ["x"], "n": [5]}),
         ('"ward"\n"Wing 1"\n"Wing 1"\n', {}, {"ward": ["Wing 1", "Wing 1"]}),
         ("a,b\n", {}, {"a": [], "b": []}),
-        ("", {}, {}),
-        ("\n\n", {}, {}),
+        ("a,b\n1,2024-01-31\n2,31/01/2024\n", {}, {"a": [1, 2], "b": ["2024-01-31"] * 2}),
+        ("a,b\n1,01-FEB-24\n2,3/25/99\n", {}, {"a": [1, 2], "b": ["2024-02-01", "1999-03-25"]}),
+        (
+            "a,b\n1,01-FEB-61\n2,1feb05\n",
+            {"first_year": 1910},
+            {"a": [1, 2], "b": ["1961-02-01", "2005-02-01"]},
+        ),
+        ("a,b\n1,01FEB2024:10:30:00\n", {}, {"a": [1], "b": ["2024-02-01 10:30:00"]}),
+        ("a,b\n1,2024-02-01T00:30:00.5+01:00\n", {}, {"a": [1], "b": ["2024-01-31 23:30:00.500000"]}),
+        ("a,b\n1,9999-12-31\n", {"missing": ["31.12.9999"]}, {"a": [1], "b": [None]}),
+        ('a,b\n70.5,"1,2"\n1.234,"3,250"\n', {}, {"a": [70.5, 1.234], "b": [1.2, 3.25]}),
+        ("a,b\n0420,038.90\n420,250.00\n", {}, {"a": ["0420", "420"], "b": ["038.90", "250.00"]}),
+        ("a,b\n07,3+\n11,2\n", {"types": {"a": "scale"}}, {"a": [7, 11], "b": ["3+", "2"]}),
+        ("a,b\n9007199254740993,1\n", {}, {"a": ["9007199254740993"], "b": [1]}),
+        (
+            "a,b\nNA,.b\nZA,#DIV/0!\n,1\n",
+            {"types": {"a": "text"}},
+            {"a": ["NA", "ZA", None], "b": [None, None, 1]},
+        ),
+        ("a,b,B\n1,x,2\n2,<5,3\n", {}, {"a": [1, 2]}),
         ("1,2\n", {"names": ["x", "y"]}, {"x": [1], "y": [2]}),
         ("id,2020\n7,2\n", {"header": True}, {"id": [7], "2020": [2]}),
         ("a,b\n007,1\nV45,2\n", {"types": {"A": "text"}}, {"a": ["007", "V45"], "b": [1, 2]}),
@@ -176,7 +201,7 @@ def test_pairs_that_only_begin_like_times_are_libsvm(tmp_path):
 def test_columns_carry_what_is_known_of_them(tmp_path):
     path = save(tmp_path, ",x,\n1,x,\n")
     first, second, third = Loaded(path, types={"c1": "nominal"}).table.columns
-    assert (first.holds, first.declared, first.numbered, first.line) == ("numbers", "nominal", True, 2)
+    assert (first.holds, first.declared, first.numbered, first.line) == ("integer", "nominal", True, 2)
     assert (second.holds, second.labels, third.holds) == ("text", ["x"], "nothing")
     assert "a word among numbers" in str(refusal(path, types={"c2": "scale"}))
     assert "leave_out names the column 'c9'" in str(refusal(path, leave_out=["c9"]))
@@ -248,6 +273,30 @@ def test_the_decimal_mark_may_show_late(tmp_path):
     assert "line 600003" in str(refusal(save(tmp_path, whole + "1.5;2\n" + whole[4:] + "1,5;2\n")))
 
 
+@pytest.mark.parametrize(
+    ("usual", "late", "read"),
+    [
+        ("1882", "01882", ["1882", "01882"]),
+        ("2.50", '"038.9"', ["2.50", "038.9"]),
+        ("7", "9007199254740993", ["7", "9007199254740993"]),
+        ("7", "7.5", [7, 7.5]),
+        ("1.234", '"1.234,5"', [1234, 1234.5]),
+        ("01/02/2024", "01/31/2024", ["2024-01-02", "2024-01-31"]),
+        ("2024-01-02", "2024-01-02 10:30", ["2024-01-02", "2024-01-02 10:30:00"]),
+    ],
+)
+def test_a_late_cell_changes_how_the_earlier_ones_are_read(tmp_path, usual, late, read):
+    path = save(tmp_path, "n,x\n" + f"1,{usual}\n" * 200_000 + f"1,{late}\n")
+    cells = Loaded(path, block_values=50_000, threads=2).cells["x"]
+    assert cells == read[:1] * 200_000 + read[1:]
+
+
+@pytest.mark.parametrize("row", ["id,sex,arm", "Printed by the ward,,"])
+def test_a_row_that_is_no_record_fails_every_column(tmp_path, row):
+    with pytest.raises(DataError, match="line 4: a word among numbers"):
+        Loaded(save(tmp_path, f"id,sex,arm\n1,f,a\n2,m,b\n{row}\n3,f,a\n"))
+
+
 @settings(max_examples=60, deadline=None)
 @given(
     st.lists(
@@ -273,7 +322,7 @@ def test_limits(tmp_path):
     assert "line 2: the line is longer" in str(refusal(save(tmp_path, "a\n" + "x" * (2**24 + 1))))
     assert "limit of 100,000" in str(refusal(save(tmp_path, "1," * 100_000 + "1"), header=False))
     many = Loaded(save(tmp_path, "id\n" + "".join(f"p{n}\n" for n in range(100_001))), block_values=10**6)
-    assert many.table.columns[0].labels is None and not np.isnan(many.matrix).any()
+    assert many.table.columns[0].many and not np.isnan(many.matrix).any()
 
 
 def test_heavy_libraries_stay_unloaded(tmp_path):
@@ -282,7 +331,7 @@ def test_heavy_libraries_stay_unloaded(tmp_path):
         from unpooled_worker.sources import Source, read
         assert "pyarrow" not in sys.modules
         for path in sys.argv[1:]:
-            read(Source.at(path), lambda block: None, block_values=100, threads=2)
+            read(Source.at(path), lambda block: None, {}, block_values=100, threads=2)
         assert not {"pandas", "numba", "openpyxl"} & set(sys.modules)
     """
     path = save(tmp_path, CLEAN + "Dan,1,2.5\n" * 5000)

@@ -39,6 +39,16 @@ class Page:
         runs, length = self.arrays["values"].shape
         return np.asarray(np.arange(runs + 1) * length)
 
+    @lazy
+    def persons(self) -> Integers:
+        """A number for each row's person, in ascending order. Unless a source says who, each row is one."""
+        return self.arrays.get("persons", np.arange(self.first_row, self.first_row + self.rows))
+
+    @lazy
+    def first_rows(self) -> Integers:
+        """Of each person."""
+        return np.flatnonzero(np.append(True, self.persons[1:] != self.persons[:-1]))
+
     def bounds(self, slots: Integers) -> tuple[Integers, Integers]:
         """Where each slot begins and ends. One that is negative, or past the last, is empty."""
         return self.starts.take(slots, mode="clip"), self.starts.take(slots + 1, mode="clip")
@@ -62,7 +72,9 @@ class Page:
 
     def subset(self, slots: Integers, kept: Flags) -> Arrays:
         """A column page's arrays for only these slots and rows."""
-        arrays: Arrays = {"keys": self.arrays["keys"][kept]} if "keys" in self.arrays else {}
+        arrays: Arrays = {
+            name: self.arrays[name][kept] for name in ("keys", "persons") if name in self.arrays
+        }
         if not self.sparse:
             there = np.less(*self.bounds(slots))
             values = arrays["values"] = np.zeros((len(slots), np.count_nonzero(kept)))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from unpooled.exact.pool import MaskedPool, Pool
 from unpooled.lazy import lazy
 from unpooled.protocol.terms import Label
+from unpooled.protocol.types import date_text
 from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 
 from .sorted_scan import distinct
@@ -111,10 +112,10 @@ class Levels:
             padded = spelling + bytes(len(spelling) % 2)
             words[starts[place] : starts[place + 1]] = np.frombuffer(padded, "<u2") * weight
         raw = (self.pool.sum(words) // totals[owners(starts)]).astype("<u2").tobytes()
-        text = self.values.text[self.columns[levels]]
+        kinds = self.values.text[self.columns[levels]], self.values.dated[self.columns[levels]]
         return {
-            level: _label(raw[2 * start : 2 * start + size], is_text)
-            for level, start, size, is_text in zip(levels.tolist(), starts, sizes, text, strict=False)
+            level: _label(raw[2 * start : 2 * start + size], *kind)
+            for level, start, size, *kind in zip(levels.tolist(), starts, sizes, *kinds, strict=False)
         }
 
     def in_order(self, column: int, labels: dict[int, Label]) -> list[int]:
@@ -145,10 +146,12 @@ def _spellings(values: ColumnValues, columns: list[int], held: Floats) -> list[b
     ]
 
 
-def _label(spelling: bytes, is_text: bool) -> Label:
+def _label(spelling: bytes, is_text: bool, is_date: bool) -> Label:
     if is_text:
         return spelling.decode()
     value: float = struct.unpack("<d", spelling)[0]
+    if is_date:
+        return date_text(value)
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 

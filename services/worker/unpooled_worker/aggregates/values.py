@@ -25,6 +25,7 @@ class ColumnValues:
     stores: list[SortedPages]
     rows: Integers  # this party's, by run; those that the pages do not account for hold 0
     text: Flags  # by run
+    dated: Flags  # by column
     labels: list[list[str] | None]  # by column
     span: Span
     pooled_rows: int  # no run has more over all parties

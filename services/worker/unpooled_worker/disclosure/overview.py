@@ -131,7 +131,8 @@ class Overviews:
     def current(self, table: Table, guard: Guard) -> "OverviewRelease":
         agreed, pool, rules = table.agreed, table.column_pool, guard.rules
         parties = len(agreed.parties) if isinstance(pool, MaskedPool) else 1
-        closed = [name for name, reason in zip(agreed.columns.names, agreed.closed, strict=True) if reason]
+        unsound = {*np.flatnonzero(agreed.closed != "").tolist(), *agreed.columns.faults, *agreed.clashes}
+        closed = [agreed.columns.names[column] for column in sorted(unsound - agreed.columns.persons)]
         own, kept = [int(self._state.consents(self._dataset)), *[0] * 7], self._stored()
         if kept:
             origin = kept[0].origin
@@ -185,9 +186,10 @@ class Overviews:
         # Each overview has draws of its own. Else the one count that differs from the last would stand out.
         secret = hashlib.sha256(guard.secret + repr([self._dataset, table.agreed.rows]).encode()).digest()
         release, columns = GuardedRelease(replace(guard, secret=secret)), table.columns
-        applies = np.isin(_STATISTICS, ["count", "missing"])[:, None] | ~columns.text
+        sound = np.setdiff1d(columns.find(None), [*columns.faults])
+        applies = np.isin(_STATISTICS, ["count", "missing"])[:, None] | ~columns.text[sound]
         bins = 0 if table.agreed.split == "rows" else None
-        wanted = Wanted(np.arange(len(columns.names)), _STATISTICS, applies, nominal=True, bins=bins)
+        wanted = Wanted(sound, _STATISTICS, applies, ~np.isin(sound, [*table.agreed.clashes]), bins=bins)
         return b"".join(release.summaries(replace(table, limits=release.limits), wanted).pack())
 
 
@@ -214,6 +216,8 @@ class OverviewRelease:
         return self.stored.figures[:, [self.stored.statistics.index(name)]]
 
     def summaries(self, table: Table, wanted: Wanted) -> Summaries:
+        table.require_sound(wanted.columns)
+        table.require_sound(wanted.columns[np.full(len(wanted.columns), wanted.nominal)], labels=True)
         stored, places = self.stored, answered_here(table, wanted.columns)
         columns = wanted.columns[places]
         names = [table.columns.names[column] for column in columns.tolist()]

@@ -84,6 +84,7 @@ class ExactRelease:
     def summaries(self, table: Table, wanted: Wanted) -> Summaries:
         # The rules look at every part of the rows, whichever are asked for.
         every_part, asked, statistics = self.limits.keyed, wanted.columns, wanted.statistics
+        table.require_sound(asked[np.full(len(asked), wanted.nominal)], labels=True)
         grouped = [column for term in wanted.by if (column := table.column_of(term)) >= 0]
         rows = Rows.of(table, np.append(asked, grouped).astype(np.int64))
         grouping = Grouping.of(rows, wanted.by, with_rest=every_part)

@@ -36,6 +36,7 @@ from unpooled_worker.disclosure.keeper import Keeper
 from unpooled_worker.disclosure.policy import Policy, admit_parties
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import name_key
+from unpooled_worker.storage.derived import DerivedShards
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.agreement import Agreement, basis
 from unpooled_worker.tables.schema import listed
@@ -82,7 +83,7 @@ class Gate:
         self._policy, self._audit, self._sources, self._credentials = policy, audit, sources, credentials
         self._agreements: dict[str, tuple[object, Agreement]] = {}  # each with what it holds for
         self._asked: defaultdict[str, Asked] = defaultdict(Asked)
-        self._lock = threading.Lock()
+        self._lock, self._derived = threading.Lock(), DerivedShards()
 
     def answer(self, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
         """Blocks. An error that it raises is fit to leave the party."""
@@ -163,7 +164,16 @@ class Gate:
             ):
                 with _blaming(self.party):
                     terms = self._keeper.terms(policy)
-                known[name] = Agreement.reach(pool, parties, shard, terms, policy.closed)
+                known[name] = Agreement.reach(
+                    pool,
+                    parties,
+                    shard,
+                    terms,
+                    lambda n: dict.fromkeys(policy.closed(n), ""),
+                    self._derived,
+                    watch,
+                    policy.max_levels,
+                )
                 self._agreements[name] = bases[name], known[name]
             admit_parties(known[name], [other.parties_needed for other in notes])
         pool.check_key = known[admitted.question.dataset].check_key

@@ -1,6 +1,7 @@
 """CSV, TSV and columns set apart by spaces."""
 
 from collections import deque
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,7 +24,6 @@ from .streams import CHUNK_BYTES, Lines, body
 _MAX_CHUNK_BYTES = 2**22
 _BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
 _FIRST_CELLS = 2**13
-_NO_MARK = "\x01"  # until the decimal mark is known, only whole numbers are plain
 
 
 def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | None = None) -> int:
@@ -47,15 +47,15 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
             if is_first and len(lines):
                 # A few rows read as text show which columns Arrow can parse straight to doubles.
                 count, is_first = max(20, _FIRST_CELLS // layout.width), False
-                table.add(parser.parse(texts[:count], lines[:count], [], None), lines[:count])
+                table.add(parser.parse(texts[:count], lines[:count], []), lines[:count])
                 texts, lines = texts[count:], lines[count:]
             if not len(lines):
                 continue
-            numeric = table.known_numbers()
+            marks = table.plain_marks()
             if threads == 1:
-                table.add(parser.parse(texts, lines, numeric, table.mark), lines)
+                table.add(parser.parse(texts, lines, marks), lines)
                 continue
-            pending.append((pool.submit(parser.parse, texts, lines, numeric, table.mark), lines))
+            pending.append((pool.submit(parser.parse, texts, lines, marks), lines))
             if len(pending) > threads:
                 batch, lines = pending.popleft()
                 table.add(batch.result(), lines)
@@ -96,25 +96,44 @@ class _Parser:
     kept: list[int]
     markers: list[str]
 
-    def parse(
-        self, texts: pa.Array, lines: Integers, numeric: list[bool], mark: str | None
-    ) -> pa.RecordBatch:
-        """Doubles for the `numeric` columns if all of them are plain, and text otherwise."""
+    def parse(self, texts: pa.Array, lines: Integers, marks: list[str | None]) -> pa.RecordBatch:
+        """Numbers for the columns that have a mark, if all of those are plain, and text otherwise."""
+        data = joined(texts)
+        mark = "," if self.separator != SPACES and marks.count(",") > marks.count(".") else "."
+        padded = self._padded(data) if set(marks) - {None} else ()
+        types = {"": pa.int64(), mark: pa.float64()}
+        kinds = [
+            pa.string() if own not in types or at in padded else types[own]
+            for at, own in zip(self.kept, marks, strict=False)
+        ]
         if self.separator == SPACES:
-            is_plain = mark == "." or not to_numpy(pc.match_substring(texts, ".")).any()
-            return self._split_at_spaces(texts, lines, numeric if is_plain else [])
-        for attempt in [numeric, []] if any(numeric) else [[]]:
+            return self._split_at_spaces(texts, lines, kinds)
+        for attempt in [kinds, []] if kinds else [[]]:
             with suppress(pa.ArrowInvalid):
-                batch = self._split(joined(texts), attempt, mark or _NO_MARK)
+                batch = self._split(data, attempt, mark)
                 if batch.num_rows == len(lines):
                     return batch if self.kept else batch.select([])
         unquoted = pc.replace_substring_regex(texts, '"[^"]*"', "")
         raise self._ragged(texts, lines, to_numpy(pc.count_substring(unquoted, self.separator)) + 1)
 
-    def _split(self, data: pa.Buffer, numeric: list[bool], mark: str) -> pa.RecordBatch:
+    def _padded(self, data: pa.Buffer) -> Container[int]:
+        """The columns with a cell such as 007 or 0x7, which Arrow would take for 7."""
+        octets = np.frombuffer(data, np.uint8)
+        after, before = octets[1:], np.roll(octets, 1)[:-1]
+        begins = (before <= ord('"')) | (before == ord(self.separator))
+        digit = (after - np.uint8(ord("0")) < 10) | (after | 32 == ord("x"))
+        if not len(zeros := np.flatnonzero((octets[:-1] == ord("0")) & begins & digit)):
+            return ()
+        if self.separator == SPACES:
+            return range(self.width)
+        ends = np.flatnonzero((octets == ord(self.separator)) | (octets == ord("\n")))
+        if len(quotes := np.flatnonzero(octets == ord('"'))):
+            ends = ends[quotes.searchsorted(ends) % 2 == 0]
+        return set(np.flatnonzero(np.bincount(ends.searchsorted(zeros) % self.width)).tolist())
+
+    def _split(self, data: pa.Buffer, kinds: list[pa.DataType], mark: str) -> pa.RecordBatch:
         has_quotes = bool((np.frombuffer(data, np.uint8) == ord('"')).any())  # Arrow is faster without
         names = [str(at) for at in self.kept or [0]]
-        kinds = [pa.float64() if known else pa.string() for known in numeric or [False] * len(names)]
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(
@@ -127,7 +146,7 @@ class _Parser:
                 ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict(zip(names, kinds, strict=True)),
+                column_types=dict(zip(names, kinds or [pa.string()] * len(names), strict=True)),
                 include_columns=names,
                 null_values=self.markers,
                 decimal_point=mark,
@@ -136,14 +155,14 @@ class _Parser:
         )
         return table.combine_chunks().to_batches()[0]
 
-    def _split_at_spaces(self, texts: pa.Array, lines: Integers, numeric: list[bool]) -> pa.RecordBatch:
+    def _split_at_spaces(self, texts: pa.Array, lines: Integers, kinds: list[pa.DataType]) -> pa.RecordBatch:
         words, counts = words_of(texts, quoted=True)
         if (counts != self.width).any():
             raise self._ragged(texts, lines, counts)
         columns = [words.take(to_arrow(np.arange(at, len(words), self.width))) for at in self.kept]
-        for slot in np.flatnonzero(numeric):
+        for at, kind in enumerate(kinds):
             with suppress(pa.ArrowInvalid):
-                columns[slot] = columns[slot].cast(pa.float64())
+                columns[at] = columns[at].cast(kind)
         return batch_of(columns, len(lines))
 
     def _ragged(self, texts: pa.Array, lines: Integers, counts: Integers) -> DataError:

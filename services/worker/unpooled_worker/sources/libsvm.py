@@ -12,10 +12,10 @@ from unpooled.protocol.errors import DataError
 
 from . import tokens
 from .arrays import Floats, Integers, Mask, to_arrow, to_numpy, where, words_of
+from .codes import Labels
 from .job import MAX_SPARSE_COLUMNS, Job, state
-from .labels import Labels
 from .model import Contents
-from .naming import column_names
+from .naming import column_names, distinct
 from .notation import is_number, missing_markers
 from .source import Source, name_key
 from .sparse import SparseTable
@@ -60,7 +60,7 @@ class LibsvmReader:
             lists = any(re.match(r"\d+,\d[\d,]*(\s|$)", line) for line in _sample(head))
             if stated.is_text("label") or (lists and stated.declared("label") != "scale"):
                 job.note("labels", "read as text")
-                self._labels = Labels(verbatim=True, date_order=None)
+                self._labels = Labels()
             self._table.apply_statements(job, self._mentioned(job))
         with closing(body(job, (source.skip_lines or 0) + 1)) as runs:
             for run in runs:
@@ -75,7 +75,9 @@ class LibsvmReader:
             : 1 + bool(self._has_qid)
         ]
         if self._labels:
-            columns[0] = replace(columns[0], holds="text", labels=self._labels.finish())
+            columns[0] = replace(
+                columns[0], holds="text", labels=[*self._labels.codes], many=self._labels.full
+            )
         features = names or [f"c{index}" for index in range(self._base, self._highest + 1)]
         columns += [
             table.column(name.strip(), slot, not names)
@@ -92,7 +94,9 @@ class LibsvmReader:
         if source.names:
             if {"label", "qid"} & set(map(name_key, source.names)):
                 raise job.error("in LIBSVM, names lists the indexed columns only, not label or qid")
-            names |= dict(enumerate(column_names(job, None, len(source.names)), _INDEX_0 + self._base))
+            names |= dict(
+                enumerate(distinct(job, column_names(job, None, len(source.names))), _INDEX_0 + self._base)
+            )
         else:
             for name in map(name_key, [*source.types, *source.leave_out, *source.column_missing]):
                 if re.fullmatch(r"c(0|[1-9][0-9]{0,8})", name):

@@ -1,18 +1,29 @@
 """What a reader hands to the page cache."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.protocol.types import LABELLED, ValueType
+
 MAX_LABELS = 100_000
+Known = dict[str, int]  # what each column's cells have shown
+
+
+class Misread(Exception):
+    """A late cell has changed how a column is read, so the blocks so far are wrong."""
+
+    def __init__(self, known: Known) -> None:
+        self.known = known
 
 
 @dataclass(frozen=True)
 class Block:
     """A run of rows, stored by column. NaN is missing, and text is an index into the column's labels.
 
+    Dates and timestamps are days since 1970, and durations are seconds.
     Dense: `values` has shape (slots, rows), C-contiguous.
     Sparse (CSC): slot j holds `values[starts[j]:starts[j + 1]]` at the ascending `indices` beside
     them, counted from the block's first row. Absent entries are 0, as are slots past `starts`.
@@ -22,18 +33,30 @@ class Block:
     values: NDArray[np.float64]
     starts: NDArray[np.int64] | None = None
     indices: NDArray[np.int32] | None = None
+    exact: Any = None  # an Arrow table, by slot, of the values that their doubles do not give back
+    persons: NDArray[np.int64] | None = None  # for each row, a number that stands for its person
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     slot: int  # its position in the blocks
-    holds: Literal["numbers", "text", "nothing"]
+    holds: ValueType
     declared: Literal["scale", "nominal", "ordinal"] | None = None
     numbered: bool = False  # the file gave no name, so this is c1, c2, ...
     line: int | None = None  # where its first value stands, for errors about its type
-    # Text only, in order of appearance. None past MAX_LABELS, when the codes only mark presence.
-    labels: list[str] | None = None
+    labels: list[str] | None = None  # in order of appearance
+    many: bool = False  # it has more than those, and a later row's code only marks presence
+    digits: tuple[int, int] = (0, 0)  # of a decimal, before and after the mark
+    fits: tuple[ValueType, ...] = ()  # other types that would hold each of its values
+    numerals: Literal["", "1", "1.0", "other"] = ""  # how its labels write numbers, if any do
+    title: str = ""  # the variable's label in SAS, SPSS or Stata
+    fault: str = ""  # why no request can use it
+    private: str = ""  # more of that, for the party's own eyes
+
+    @property
+    def labelled(self) -> bool:
+        return self.holds in LABELLED
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import unicodedata
 from collections.abc import Collection
 from typing import Literal
 
+from unpooled.protocol.errors import DataError
+
 from .job import Job, state
 from .notation import PADDING
 from .source import Source, name_key
@@ -38,6 +40,7 @@ class Statements:
             "types": source.types,
             "leave_out": source.leave_out,
             "column_missing": source.column_missing,
+            "person": [source.person] if source.person else [],
         }
         known = set(map(name_key, names)) if any(stated.values()) else set()
         for setting, mentioned in stated.items():
@@ -50,13 +53,25 @@ def column_names(job: Job, header: list[str] | None, width: int) -> list[str]:
     """The stated names, else the header's, else c1, c2, ..."""
     if (stated := job.source.names) is not None and len(stated) != width:
         raise job.error(f"names lists {len(stated)} columns, but the file has {width}")
-    names = [
+    return [
         unicodedata.normalize("NFC", name).strip(PADDING) or f"c{position}"
         for position, name in enumerate(stated or header or [""] * width, 1)
     ]
+
+
+def repeated(job: Job, names: list[str]) -> dict[str, DataError]:
+    """By the key of each name that two columns have."""
     seen: dict[str, int] = {}
-    for position, name in enumerate(names if stated or header else (), 1):
-        if (first := seen.setdefault(name_key(name), position)) != position:
+    faults: dict[str, DataError] = {}
+    for position, name in enumerate(names, 1):
+        if (first := seen.setdefault(key := name_key(name), position)) != position:
             cause = f"columns {first} and {position} have the same name, letter case aside"
-            raise job.error(f"{cause}; rename one, or {state('names')}", private=f"the name is {name!r}")
+            cause += f"; rename one, or {state('names')}"
+            faults.setdefault(key, job.error(cause, private=f"the name is {name!r}"))
+    return faults
+
+
+def distinct(job: Job, names: list[str]) -> list[str]:
+    for fault in repeated(job, names).values() if job.source.names else ():
+        raise fault
     return names

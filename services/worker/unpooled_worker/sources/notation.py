@@ -1,23 +1,29 @@
-"""Which cells are numbers, which are missing, and which are words."""
+"""Which cells are numbers, dates, words or missing."""
 
 import re
-from typing import NamedTuple
+from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .arrays import Floats, Mask, matches, strings, to_numpy, where
+from unpooled.lazy import lazy
+
+from . import dates
+from .arrays import Floats, Integers, Mask, matches, strings, to_arrow, to_numpy, where
 from .source import Source
 
-DEFAULT_MISSING = ("?", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "<NA>")
+DEFAULT_MISSING = (
+    *("?", ".", "NA", "N/A", "n/a", "NaN", "nan", "NaT", "NULL", "null", "\\N", "<NA>"),
+    *("#N/A", "#NULL!", "#REF!", "#DIV/0!", "#VALUE!", "#NUM!", "#NAME?"),  # SPSS and spreadsheets
+    *(f".{case(letter)}" for letter in "abcdefghijklmnopqrstuvwxyz_" for case in (str.lower, str.upper)),
+)
 PADDING = " \t\n\v\f\0\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
 
 # These patterns suit both Python's re and Arrow's RE2.
 _SIGN = "[-+\u2212]?"
 _SPACERS = " '\u2019\xa0\u2009\u202f"
 _NOT_FINITE = f"{_SIGN}(?i:inf|infinity|nan)"
-_EITHER_WAY = _SIGN + "[1-9][0-9]{0,2}[.,][0-9]{3}"
 
 
 def _written_with(mark: str) -> str:
@@ -54,45 +60,96 @@ def among(cells: pa.Array, markers: list[str]) -> Mask:
     return to_numpy(pc.is_in(cells, value_set=strings(markers)))
 
 
-def reads_either_way(cells: pa.Array) -> Mask:
-    return matches(cells, _EITHER_WAY)
+class Sign(IntEnum):
+    """What a cell shows of its column. The signs of all its cells decide how a column is read."""
+
+    PLAIN = 1 << 0  # a number with no mark
+    POINT = 1 << 1  # one only if the point is the decimal mark
+    COMMA = 1 << 2
+    EITHER_POINT = 1 << 3  # 1.234
+    EITHER_COMMA = 1 << 4
+    LONG = 1 << 5  # an integer that a double would round
+    HUGE = 1 << 6  # and that 64 bits may not hold
+    PADDED = 1 << 7  # 007
+    NOT_FINITE = 1 << 8  # a number among numbers, and a word among words
+    DRESSED = 1 << 9  # 5%
+    GRADE = 1 << 10  # 3+
+    WORD = 1 << 11
+    TRUTH = 1 << 12
+    DATE = 1 << 13
+    TIME = 1 << 14  # of day, beside a date
+    DAY_FIRST = 1 << 15
+    MONTH_FIRST = 1 << 16
+    EITHER_FIRST = 1 << 17
+    CENTURY = 1 << 18
+    # Only in formats that have types.
+    STRING = 1 << 19
+    FLOAT = 1 << 20
+    SINGLE = 1 << 21
+    DECIMAL = 1 << 22
+    DURATION = 1 << 23
 
 
-def decimal_mark(cells: pa.Array, separator: str | None) -> str | None:
-    """The mark that the cells show: None if they show none, and "" if they read both ways."""
-    marked = where(cells, matches(cells, "[^A-DF-Za-df-z]*[.,][-+0-9eE.,]*"))
-    point, comma = (matches(marked, _NUMBER[mark]) for mark in ".,")
-    if (point & ~comma).any():
-        return "."
-    if (comma & ~point).any():
-        return ","
-    unsure = where(marked, reads_either_way(marked))
-    if not len(unsure):
-        return None
-    # Semicolons separate the cells where the comma is taken as the decimal mark.
-    usual = "," if separator == ";" else "."
-    return usual if to_numpy(pc.match_substring(unsure, usual)).any() else ""
+MARKED = Sign.POINT | Sign.COMMA | Sign.EITHER_POINT | Sign.EITHER_COMMA
+NUMBERS = MARKED | Sign.PLAIN | Sign.FLOAT | Sign.SINGLE | Sign.DECIMAL
 
 
-class Parsed(NamedTuple):
-    values: Floats  # NaN for all but numbers
-    numbers: Mask  # written in digits; "inf" is a number among numbers and a word among words
-    words: Mask
-    unclear: Mask  # words that are numbers in some other notation
+class Spellings:
+    """Trimmed cells, and what each could mean."""
+
+    def __init__(self, cells: pa.Array, first_year: int | None = None) -> None:
+        self.cells, self._first_year = cells, first_year
+        self._numbers: dict[str, Floats] = {}
+
+    @lazy
+    def dates(self) -> dates.Dates:
+        return dates.parse(self.cells, self._first_year)
+
+    @lazy
+    def signs(self) -> Integers:
+        signs = np.full(len(self.cells), Sign.WORD, np.int64)
+        day_first, month_first, century = self.dates
+        by_day, by_month = day_first != dates.NO_DATE, month_first != dates.NO_DATE
+        if (dated := by_day | by_month).any():
+            orders = [~by_month, ~by_day, day_first != month_first]
+            order = np.select(orders, [Sign.DAY_FIRST, Sign.MONTH_FIRST, Sign.EITHER_FIRST])
+            timed = np.maximum(day_first, month_first) % dates.DAY > 0
+            signs[dated] = (Sign.DATE | order | Sign.TIME * timed | Sign.CENTURY * century)[dated]
+        left = np.flatnonzero(matches(self.cells, _NO_MERE_WORD) & ~dated)
+        cells = self.cells.take(to_arrow(left))
+        for pattern, sign in _KINDS:
+            if len(left) and (fits := matches(cells, pattern)).any():
+                signs[left[fits]], cells, left = sign, where(cells, ~fits), left[~fits]
+        if (long := signs & Sign.LONG > 0).any():
+            signs[long & (np.abs(self.numbers(".")) < 2**53)] = Sign.PLAIN
+        return signs
+
+    def numbers(self, mark: str) -> Floats:
+        """The nearest doubles, and NaN for a cell that is no number with this decimal mark."""
+        if mark not in self._numbers:
+            readable = matches(self.cells, f"{_NUMBER[mark]}|{_NOT_FINITE}")
+            plain = where(self.cells, readable)
+            if mark == "," or not matches(plain, "[-+.0-9A-Za-z]*").all():
+                plain = pc.replace_substring_regex(plain, f"[{',' if mark == '.' else '.'}{_SPACERS}]", "")
+                plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-")
+            self._numbers[mark] = np.full(len(self.cells), np.nan)
+            self._numbers[mark][readable] = to_numpy(plain.cast(pa.float64()))
+        return self._numbers[mark]
 
 
-def parse(cells: pa.Array, present: Mask, mark: str) -> Parsed:
-    """Trimmed cells as the nearest doubles."""
-    numbers = matches(cells, _NUMBER[mark]) & present
-    readable = numbers | (matches(cells, _NOT_FINITE) & present)
-    plain = where(cells, readable)
-    if mark == "," or not matches(plain, "[-+.0-9A-Za-z]*").all():
-        plain = pc.replace_substring_regex(plain, f"[{',' if mark == '.' else '.'}{_SPACERS}]", "")
-        plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "\u2212", "-")
-    values = np.full(len(cells), np.nan)
-    values[readable] = to_numpy(plain.cast(pa.float64()))
-    words = present & ~readable
-    unclear = words.copy()
-    if words.any():
-        unclear[words] = matches(where(cells, words), "|".join([*_NUMBER.values(), _DRESSED]))
-    return Parsed(values, numbers, words, unclear)
+_NO_MERE_WORD = f"{_SIGN}{_CURRENCY}? ?[.,]?[0-9].*|{_NOT_FINITE}|(?i:true|false)"
+_KINDS = [  # the first that fits
+    ("0[0-9]+", Sign.PLAIN | Sign.PADDED),
+    (r"0[0-9]+\.[0-9]+", Sign.POINT | Sign.PADDED),
+    ("-?[0-9]{19,}", Sign.PLAIN | Sign.HUGE),
+    ("-?[0-9]{16,}", Sign.PLAIN | Sign.LONG),
+    (f"{_SIGN}(?:[0-9]+(?:[eE][-+]?[0-9]+)?|[1-9][0-9]{{0,2}}(?:[{_SPACERS}][0-9]{{3}})+)", Sign.PLAIN),
+    (_SIGN + "[1-9][0-9]{0,2}[.][0-9]{3}", Sign.EITHER_POINT),
+    (_SIGN + "[1-9][0-9]{0,2},[0-9]{3}", Sign.EITHER_COMMA),
+    (_NUMBER["."], Sign.POINT),
+    (_NUMBER[","], Sign.COMMA),
+    ("(?i:true|false)", Sign.TRUTH),
+    (_NOT_FINITE, Sign.NOT_FINITE),
+    ("[0-9][+]", Sign.GRADE),
+    (_DRESSED, Sign.DRESSED),
+]

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+from unpooled.protocol.errors import DataError
 
 from .databases import database_files
 from .job import Job
 from .listing import data_files, watched_files
-from .model import Block, Contents
+from .model import Block, Contents, Known, Misread
 from .source import Source
+
+T = TypeVar("T")
 
 
 def watched(source: Source) -> list[Path]:
@@ -15,9 +20,21 @@ def watched(source: Source) -> list[Path]:
     return database_files(source) if source.url else watched_files(source.path)
 
 
+def until_sure(attempt: Callable[[Known], T]) -> T:
+    """A second attempt knows all that the cells show, unless they have changed."""
+    known: Known = {}
+    for _ in range(3):
+        try:
+            return attempt(known)
+        except Misread as misread:
+            known = misread.known
+    raise DataError("the source gives other values each time that it is read")
+
+
 def read(
     source: Source,
     emit: Callable[[Block], None],
+    known: Known,
     *,
     block_values: int,
     threads: int,
@@ -31,7 +48,7 @@ def read(
     from .formats import Assembly
 
     paths = [source.path] if source.url else data_files(source.path)
-    shard = Assembly(source, emit)
+    shard = Assembly(source, emit, known)
     notes = {"files": str(len(paths))} if len(paths) > 1 else {}
     for done, path in enumerate(paths):
 

@@ -8,7 +8,7 @@ import numpy as np
 from .arrays import Floats, Integers, Mask
 from .job import MAX_BLOCK_ROWS, MAX_SPARSE_COLUMNS, Job
 from .model import Block, Column, Contents
-from .naming import Statements, column_names
+from .naming import Statements, column_names, distinct
 from .notation import marker_values
 from .source import Source
 
@@ -38,7 +38,7 @@ class SparseTable:
             raise job.error(f"{width:,} columns are more than the limit of {MAX_SPARSE_COLUMNS:,}")
         if self._names is not None and len(self._names) != width:
             raise job.error(f"it has {width:,} columns, but the files before it have {len(self._names):,}")
-        self._names = column_names(job, None, width)
+        self._names = distinct(job, column_names(job, None, width))
         self.stated.check(job, self._names)
         mentioned = self._source.leave_out or self._source.column_missing or self._source.types
         self.apply_statements(job, dict(enumerate(self._names)) if mentioned else {})
@@ -94,7 +94,7 @@ class SparseTable:
         )
 
     def column(self, name: str, slot: int, numbered: bool) -> Column:
-        return Column(name, slot, "numbers" if self.rows else "nothing", self.stated.declared(name), numbered)
+        return Column(name, slot, "float" if self.rows else "nothing", self.stated.declared(name), numbered)
 
     def _emit_block(self) -> None:
         waiting = self._waiting

@@ -68,7 +68,7 @@ class _Tally:
 def survey(source: Source, threads: int, progress: Callable[[float], None]) -> dict[str, Any]:
     """What `unpooled inspect` prints. It holds cells' values, so it is for the party's own eyes."""
     tally = _Tally()
-    table = read(source, tally.add, block_values=_BLOCK_VALUES, threads=threads, progress=progress)
+    table = read(source, tally.add, {}, block_values=_BLOCK_VALUES, threads=threads, progress=progress)
     tally.widen(max((column.slot + 1 for column in table.columns), default=0))
     notes = dict(table.notes)
     if source.leave_out:

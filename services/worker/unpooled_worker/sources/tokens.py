@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from unpooled.protocol.errors import DataError
 
 from .arrays import Floats, Integers, matches, to_numpy, where
-from .notation import among, missing_markers, parse
+from .notation import Spellings, among, missing_markers
 from .source import Source
 from .streams import Lines
 
@@ -36,7 +36,9 @@ def values(source: Source, words: pa.Array, refusal: Refusal) -> Floats:
     with suppress(pa.ArrowInvalid):
         return to_numpy(words.cast(pa.float64()))
     present = ~among(words, [marker for marker in missing_markers(source) if marker])
-    parsed = parse(words, present, ".")
-    if (bad := parsed.words | matches(words, ".*,.*")).any():
+    numbers = np.where(present, Spellings(words).numbers("."), np.nan)
+    if (
+        bad := present & np.isnan(numbers) & ~matches(words, "[-+]?(?i:nan)") | matches(words, ".*,.*")
+    ).any():
         raise refusal(int(np.argmax(bad)))
-    return parsed.values
+    return numbers

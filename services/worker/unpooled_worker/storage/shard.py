@@ -1,18 +1,16 @@
 """One version of a party's data, as a folder of pages."""
 
-import hashlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from unpooled.protocol.errors import StorageError
 from unpooled_worker.aggregates.summary import Summary
 from unpooled_worker.pages import COLUMNS, Kind, Page, Watch
-from unpooled_worker.sources import Block, Column, Contents, Source, read
+from unpooled_worker.sources import Column, Contents, Source
 
 from .engine import Engine
 from .page_files import Damaged, fetch, load, path_of, write
@@ -32,42 +30,6 @@ def storing() -> Iterator[None]:
 
 def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary]:
     return write(path_of(COLUMNS, folder, number), page), Summary.of(page)
-
-
-def build(
-    source: Source,
-    folder: Path,
-    page_values: int,
-    threads: int,
-    progress: Callable[[float], None] = lambda _: None,
-) -> Page:
-    """Write the source's column pages, and return the manifest that would make them a shard."""
-    writing: deque[Future[tuple[bytes, Summary]]] = deque()
-    summary, content, pages, rows = Summary.empty(), hashlib.sha256(), 0, 0
-
-    def settle(most: int) -> None:
-        nonlocal summary
-        while len(writing) > most:
-            with storing():
-                checksum, part = writing.popleft().result()
-            content.update(checksum)
-            summary += part
-
-    def emit(block: Block) -> None:
-        nonlocal pages, rows
-        arrays = {name: getattr(block, name) for name in ("values", "starts", "indices")}
-        page = Page(rows, block.rows, {name: array for name, array in arrays.items() if array is not None})
-        writing.append(writers.submit(store_columns, page, folder, pages))
-        pages, rows = pages + 1, rows + block.rows
-        settle(threads)
-
-    with ThreadPoolExecutor(threads) as writers:
-        table = read(source, emit, block_values=page_values, threads=threads, progress=progress)
-        settle(0)
-    columns = [vars(column) for column in table.columns]
-    content.update(repr(columns).encode())
-    facts = {"pages": pages, "version": content.hexdigest()[:16], "table": vars(table) | {"columns": columns}}
-    return Page(0, table.rows, summary.arrays(), facts)
 
 
 def _on_page(
@@ -126,6 +88,11 @@ class Pages:
                 repaired = True
         self._scanned.add(kind.name)
 
+    def each(self, watch: Watch) -> Iterator[Page]:
+        """The column pages, on this machine."""
+        here = replace(self, engine=Engine(1)) if self.engine.remote else self
+        return here.map(COLUMNS, lambda page: page, watch=watch)
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -133,14 +100,27 @@ class Shard:
     table: Contents
     version: str  # a digest of the content
     pages: Pages
+    people: int
+    # A page holds whole people, in the order of their numbers. These are each page's first and last.
+    bounds: list[tuple[int, int]]
+    facts: Any = None  # of how it was derived, if it was
+
+    @property
+    def person(self) -> str | None:
+        return self.source.person or None
 
     @classmethod
     def open(cls, source: Source, folder: Path, engine: Engine) -> Self:
         manifest = fetch(folder / MANIFEST)
         table = manifest.facts["table"]
+        tuples = ("digits", "fits")
+        columns = [Column(**c | {key: tuple(c[key]) for key in tuples if key in c}) for c in table["columns"]]
         return cls(
             source,
-            Contents(**table | {"columns": [Column(**column) for column in table["columns"]]}),
+            Contents(**table | {"columns": columns}),
             manifest.facts["version"],
             Pages(folder, manifest.facts["pages"], Summary.stored_in(manifest), engine),
+            manifest.facts["people"],
+            [*map(tuple, manifest.facts["bounds"])],
+            manifest.facts.get("derived"),
         )

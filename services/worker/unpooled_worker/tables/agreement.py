@@ -10,14 +10,19 @@ from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool
 from unpooled_worker.aggregates.powers import Span
+from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import Split
+from unpooled_worker.storage.derived import DerivedShards
 from unpooled_worker.storage.shard import Shard
 
 from .schema import ABSENT, ALL_ZERO, Columns, ShardSchema, fit
+from .spellings import case_clashes, conformed
+
+PERSON = "it says who each person is, and is never released"
 
 
 def basis(shard: Shard, *others: object) -> object:
-    return shard.version, shard.source.split, shard.source.row_range, shard.source.column_range, others
+    return shard.version, shard.source, shard.pages.folder, others
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,19 @@ class Agreement:
     rows: int
     columns: Columns
     closed: NDArray[np.object_]  # for each column, why it is closed, or ""
+    clashes: set[int]  # columns whose labels the parties write in different letter case
+    folded: set[int]  # those that are therefore in lower case
+    people: int
     span: Span  # covers every party's values
     # This party's own place in the table.
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
     slots: NDArray[np.int64]
     labels: list[list[str] | None]  # for each column, what its codes stand for; None if too many
+
+    @property
+    def repeats(self) -> bool:
+        """Whether anyone has several rows."""
+        return self.people < self.rows
 
     @classmethod
     def reach(
@@ -43,7 +56,10 @@ class Agreement:
         parties: list[str],
         shard: Shard,
         terms: str,
-        closes: Callable[[list[str]], list[str]],
+        closes: Callable[[list[str]], dict[str, str]],
+        derived: DerivedShards,
+        watch: Watch,
+        max_levels: int,
     ) -> Self:
         rank, table = pool.group.rank, shard.table
         own = ShardSchema.of(shard.source, table, terms)
@@ -51,21 +67,28 @@ class Agreement:
         columns = fit(parties, schemas)
         slots = np.where(columns.holders[rank], ALL_ZERO, ABSENT)
         slots[columns.places[rank]] = [column.slot for column in table.columns]
-        labels: list[list[str] | None] = [[]] * len(slots)
-        for place, column in zip(columns.places[rank].tolist(), table.columns, strict=True):
-            labels[place] = column.labels if column.holds == "text" else []
+        slots[[*columns.faults]] = ABSENT
 
         # A policy names columns as the party's own file does, whatever their numbers in the pooled table.
         names = {columns.names[place]: columns.names[place] for place in np.flatnonzero(slots == ALL_ZERO)}
         names |= {
             name: columns.names[place] for name, place in zip(own.names, columns.places[rank], strict=True)
         }
-        closed = _closed(pool, parties, columns, [names[name] for name in closes(list(names))])
+        closed = _closed(pool, parties, columns, {names[n]: why for n, why in closes(list(names)).items()})
         slots[closed != ""] = ABSENT
+        clashes, stated = set[int](), {schema.letter_case for schema in schemas} - {None}
+        if own.split != "columns" and stated != {"keep"}:
+            clashes = case_clashes(pool, columns, table, slots, max_levels)
+        folded = clashes if stated == {"merge"} else set()
+        shard = conformed(shard, columns, rank, folded, derived, watch)
+        labels: list[list[str] | None] = [[]] * len(slots)
+        for place, column in zip(columns.places[rank].tolist(), shard.table.columns, strict=True):
+            if columns.text[place]:
+                labels[place] = None if column.many else column.labels or []
         if own.split == "rows":
-            rows = int(pool.sum(np.array([table.rows]))[0])
+            rows, people = pool.sum(np.array([table.rows, shard.people])).tolist()
         else:
-            rows = max((o.row_range or (0, o.rows or 0))[1] for o in schemas)
+            rows = people = max((o.row_range or (0, o.rows or 0))[1] for o in schemas)
         ((low, high),) = pool.span([shard.pages.summary.span])
         return cls(
             id=pool.transcript[:12].hex(),
@@ -76,6 +99,9 @@ class Agreement:
             rows=rows,
             columns=columns,
             closed=closed,
+            clashes=clashes - folded,
+            folded=folded,
+            people=people,
             span=(min(low, 0), max(high, 0)),
             first_row=(own.row_range or (0, 0))[0],
             slots=slots,
@@ -83,8 +109,12 @@ class Agreement:
         )
 
 
-def _closed(pool: MaskedPool, parties: list[str], columns: Columns, own: list[str]) -> NDArray[np.object_]:
+def _closed(
+    pool: MaskedPool, parties: list[str], columns: Columns, own: dict[str, str]
+) -> NDArray[np.object_]:
     reasons = np.full(len(columns.names), "", object)
     for party, text in zip(parties, pool.share(json.dumps(own).encode()), strict=True):
-        reasons[columns.find(json.loads(text))] = f"the policy of {party} closes this column"
+        for name, reason in json.loads(text).items():
+            reasons[columns.find([name])] = reason or f"the policy of {party} closes this column"
+    reasons[[at for at in columns.persons if not reasons[at]]] = PERSON
     return reasons

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from unpooled.protocol.errors import LimitError, UsageError
 from unpooled.protocol.terms import PARTY, Label, Range, Term
+from unpooled.protocol.types import days_of
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.pages import Page
 
@@ -43,10 +44,11 @@ class Coder:
 
     @classmethod
     def of_labels(cls, size: int, codes: dict[Label, int], own_labels: list[str] | None, other: int) -> Self:
-        """`own_labels` has what this party's values stand for, or is None in a column of numbers."""
-        held = (
-            codes if own_labels is None else {at: codes[x] for at, x in enumerate(own_labels) if x in codes}
-        )
+        """`own_labels` has what this party's values stand for, or is None in a column of numbers or dates."""
+        if own_labels is None:
+            held = {days_of(x) if isinstance(x, str) else x: code for x, code in codes.items()}
+        else:
+            held = {at: codes[x] for at, x in enumerate(own_labels) if x in codes}
         return cls.listing(size, [*held], [*held.values()], other)
 
     @property
@@ -123,15 +125,22 @@ def stated_factors(table: Table, terms: Sequence[Term]) -> list[Factor]:
 def _as_held(table: Table, terms: Sequence[Term]) -> list[Term]:
     """With their levels as the columns hold them. A misspelt label would pick no rows, unnoticed."""
     text = [(column := table.column_of(term)) < 0 or bool(table.columns.text[column]) for term in terms]
+    terms = [_of_truth(table, term) for term in terms]
     asked = [term for term, is_text in zip(terms, text, strict=True) if is_text and term.levels]
     present, held = iter(_presence(table, asked)), []
     for term, is_text in zip(terms, text, strict=True):
-        if is_text and (term.range or term.edges):
-            raise UsageError(f"the column {term.column!r} holds text, so it has no ranges or bins")
+        dated = not is_text and bool(table.columns.dated[table.column_of(term)])
+        if (is_text or dated) and (term.range or term.edges):
+            what = (
+                "dates; compare them in a filter or a derived column"
+                if dated
+                else "text, so it has no ranges or bins"
+            )
+            raise UsageError(f"the column {term.column!r} holds {what}")
         levels: list[Label] = []
         for place, level in enumerate(term.levels or (), 1):
             if not is_text:
-                levels.append(_as_number(level, term.column))
+                levels.append(_as_date(level, term.column) if dated else _as_number(level, term.column))
                 continue
             too_many, as_written, as_truth = next(present)
             if too_many:
@@ -146,15 +155,33 @@ def _as_held(table: Table, terms: Sequence[Term]) -> list[Term]:
 
 
 def _presence(table: Table, terms: Sequence[Term]) -> Flags:
-    """A file's truth values are read in lower case, unless its column is stated as text."""
+    """Truth values are in lower case, and so are labels whose letter case was merged."""
     flags = []
     for term in terms:
         column = table.column_of(term)
         labels = table.agreed.parties if column < 0 else table.agreed.labels[column]
-        own = set(labels or ())
+        table.require_sound(np.array([column]), labels=True)
+        own, folded = set(labels or ()), column in table.agreed.folded
         for level in map(str, term.levels or ()):
-            flags.append([labels is None, level in own, level.lower() in TRUTH and level.lower() in own])
+            lower = level.lower() in own and (folded or level.lower() in TRUTH)
+            flags.append([labels is None, level in own, lower])
     return table.pool.any(np.array(flags)) if flags else np.zeros((0, 3), np.bool_)
+
+
+def _of_truth(table: Table, term: Term) -> Term:
+    """Where one party writes TRUE and another 1, either names the level."""
+    if term.levels and (column := table.column_of(term)) >= 0 and table.columns.holds[column] == "truth":
+        words: dict[Label, Label] = {0: "false", 1: "true", "0": "false", "1": "true"}
+        return term.model_copy(update={"levels": tuple(words.get(level, level) for level in term.levels)})
+    return term
+
+
+def _as_date(level: Label, name: str) -> str:
+    try:
+        days_of(str(level))
+    except (ValueError, OverflowError):
+        raise UsageError(f"the column {name!r} holds dates; write one as 2024-01-31") from None
+    return str(level)
 
 
 def _as_number(level: Label, name: str) -> float:

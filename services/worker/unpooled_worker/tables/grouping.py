@@ -34,6 +34,7 @@ def counted_levels(rows: Rows, columns: Integers, most: int) -> list[Counted | N
     """None for a column with over `most` levels."""
     if not len(columns):
         return []
+    rows.table.require_sound(columns, labels=True)
     limits = np.full(len(columns), most)
     levels = Profile(rows.values(columns, once=True), rows.table.pool, 0, limits).levels
     counts = np.zeros(levels.starts[-1], np.int64)

@@ -30,10 +30,12 @@ def _derive(table: sources.Contents, page: Page) -> Arrays:
     names[[column.slot for column in columns]] = _hashes(name_key(column.name) for column in columns)
     cells = np.where(np.isnan(page.values), np.nan, page.values + 0.0).view(np.uint64)
     for column in columns:
-        if column.labels:  # a code depends on where the label first stood
+        if column.labels and not column.many:  # a code depends on where the label first stood
             run = slice(*page.starts[column.slot : column.slot + 2])
             codes = np.nan_to_num(page.values[run], nan=-1).astype(np.int64)
             cells[run] = np.append(_hashes(column.labels), np.uint64(1))[codes]
+        elif column.many:
+            names[column.slot] = 0
     slots = owners(page.starts)
     # A 0 adds nothing, whether a page stores it or not. Nor does a slot that is no column.
     terms = hashed(names[slots] ^ cells) * ((cells != 0) & (names != 0)[slots])

@@ -63,6 +63,7 @@ class Rows:
     @classmethod
     def of(cls, table: Table, columns: Integers, complete: bool = False) -> Self:
         """With at least these columns. With `complete`, only the rows that have a value in each."""
+        table.require_sound(columns)
         slots, pages = table.agreed.slots, table.shard.pages
         every = cls(table, pages, slots, table.shard.table.rows, table.watch, bool(table.where) or complete)
         if table.where:
@@ -131,6 +132,7 @@ class Rows:
             [SortedPages(self.pages.summary, scan, slots)],
             np.where(slots == ABSENT, 0, self.own),
             agreed.columns.text[columns],
+            agreed.columns.dated[columns],
             [agreed.labels[column] for column in columns.tolist()],
             agreed.span,
             agreed.rows,

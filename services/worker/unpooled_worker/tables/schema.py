@@ -1,11 +1,12 @@
 """How the parties' shards fit together as one table. No I/O."""
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from unpooled.lazy import lazy
 from unpooled.protocol.errors import DataError, UsageError
 from unpooled.protocol.messages import Model
+from unpooled.protocol.types import DATED, LABELLED, ValueType
 from unpooled_worker.sources import Contents, Source
 from unpooled_worker.sources.source import Split, name_key
 
@@ -20,6 +22,17 @@ Type = Literal["scale", "nominal", "ordinal"]
 Range = tuple[int, int]
 ABSENT = -1  # the slot of a column that another party holds
 ALL_ZERO = 1 << 40  # the slot of a sparse column that has no entry at this party
+_NUMBERED = re.compile(r"c\d+")
+# The first of these that holds every party's values is the column's type.
+_NARROWEST: tuple[ValueType, ...] = (
+    *("truth", "integer", "long", "decimal", "single", "float", "date", "timestamp", "duration", "text"),
+)
+_CALLED = dict.fromkeys(["integer", "long", "decimal", "single", "float"], "numbers") | {
+    "date": "dates",
+    "timestamp": "dates",
+    "duration": "durations",
+    "truth": "truth values",
+}
 
 
 class ShardSchema(Model):
@@ -28,7 +41,13 @@ class ShardSchema(Model):
     split: Split
     terms: str  # what the release step needs of this party
     names: list[str]
-    holds: list[Literal["numbers", "text", "nothing"]]
+    holds: list[ValueType]
+    fits: list[tuple[ValueType, ...]]
+    digits: dict[int, tuple[int, int]]  # this and the next two, by place
+    numerals: dict[int, str]
+    faults: dict[int, str]
+    person: str | None
+    letter_case: str | None
     declared: list[Type | None]
     lines: list[int | None]
     numbered: list[bool]
@@ -44,6 +63,12 @@ class ShardSchema(Model):
             terms=terms,
             names=[column.name for column in table.columns],
             holds=[column.holds for column in table.columns],
+            fits=[column.fits for column in table.columns],
+            digits={at: column.digits for at, column in enumerate(table.columns) if any(column.digits)},
+            numerals={at: column.numerals for at, column in enumerate(table.columns) if column.numerals},
+            faults={at: column.fault for at, column in enumerate(table.columns) if column.fault},
+            person=source.person or None,
+            letter_case=source.letter_case,
             declared=[column.declared for column in table.columns],
             lines=[column.line for column in table.columns],
             numbered=[column.numbered for column in table.columns],
@@ -66,9 +91,24 @@ class Columns:
 
     names: list[str]
     types: list[Type]
-    text: NDArray[np.bool_]
+    holds: list[ValueType]
+    digits: dict[int, tuple[int, int]]
+    faults: dict[int, str]  # a request that uses such a column fails. SQL can still use one that holds text
+    whole: set[int]  # text in which some parties write 1 and others 1.0
+    persons: set[int]  # no request uses these, unless it names them
     places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
     holders: NDArray[np.bool_]  # (parties, columns)
+
+    @lazy
+    def text(self) -> NDArray[np.bool_]:
+        """A column with a fault may be meant as numbers, so none is passed over as text."""
+        return np.array(
+            [h in LABELLED and at not in self.faults for at, h in enumerate(self.holds)], np.bool_
+        )
+
+    @lazy
+    def dated(self) -> NDArray[np.bool_]:
+        return np.array([holds in DATED for holds in self.holds], np.bool_)
 
     @lazy
     def categorical(self) -> NDArray[np.bool_]:
@@ -84,12 +124,12 @@ class Columns:
         text = found[self.text[found]]
         if len(text) and (names is not None or len(text) == len(found)):
             raise UsageError(f"the column {self.names[text[0]]!r} holds text, and this figure needs numbers")
-        return found.compress(~self.text[found])
+        return found.compress(~self.text[found] & ~(self.dated[found] & (names is None)))
 
     def find(self, names: Iterable[str] | None) -> NDArray[np.int64]:
         """The places of these columns, or of all."""
         if names is None:
-            return np.arange(len(self.names))
+            return np.delete(np.arange(len(self.names)), [*self.persons])
         found: dict[int, None] = {}
         for name in names:
             if (place := self._by_key.get(name_key(name))) is None:
@@ -127,7 +167,11 @@ def fit(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Columns:
     holders = np.zeros((len(parties), len(names)), np.bool_)
     for row, (start, stop) in zip(holders, ranges, strict=True):
         row[start:stop] = True
-    return Columns(names, *_types(parties, schemas, names, places), places, holders)
+    faults = _lacking(parties, schemas, names, places) if splits[0] == "rows" else {}
+    for party, schema, own in reversed([*zip(parties, schemas, places, strict=True)]):
+        faults |= {int(own[at]): f"{party}: {fault}" for at, fault in schema.faults.items()}
+    persons = {by_key[key] for o in schemas if o.person and (key := name_key(o.person)) in by_key}
+    return Columns(names, *_types(parties, schemas, names, places, faults), persons, places, holders)
 
 
 Arrangement = tuple[list[str], list[list[str]], list[Range]]  # the pooled names; each party's, and its range
@@ -145,9 +189,6 @@ def _by_rows(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrangem
     names = list(spellings.values())
     if numbered:
         names.sort(key=lambda name: int(name[1:]) if name in numbered else -1)
-    for party, schema in zip(parties, schemas, strict=True):
-        if schema.names:  # an empty file has no header to disagree with
-            _check_has(party, schema.names, [n for n in names if not (schema.open_ended and n in numbered)])
     return names, [schema.names for schema in schemas], [(0, len(names))] * len(schemas)
 
 
@@ -171,13 +212,23 @@ def _check_related(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> No
         )
 
 
-def _check_has(party: str, own: list[str], wanted: list[str]) -> None:
-    keys = set(map(name_key, own))
-    if lacking := [name for name in wanted if name_key(name) not in keys]:
-        raise DataError(
-            f"{party} lacks the column {listed(map(repr, lacking))}, which another party has; "
-            f"its first line gives {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
-        )
+def _lacks(party: str, own: list[str], lacking: Iterable[str]) -> str:
+    return (
+        f"{party} lacks the column {listed(map(repr, lacking))}, which another party has; "
+        f"its first line gives {listed(map(repr, own))}. Rename or leave out columns in a TOML file"
+    )
+
+
+def _lacking(
+    parties: Sequence[str], schemas: Sequence[ShardSchema], names: list[str], places: list[NDArray[np.int64]]
+) -> dict[int, str]:
+    faults: dict[int, str] = {}
+    for party, schema, own in zip(parties, schemas, places, strict=True):
+        absent = np.setdiff1d(np.arange(len(names)), own).tolist() if schema.names else []
+        # A format that states no width has 0 in each numbered column that it lacks.
+        if absent := [at for at in absent if not (schema.open_ended and _NUMBERED.fullmatch(names[at]))]:
+            faults = dict.fromkeys(absent, _lacks(party, schema.names, (names[at] for at in absent))) | faults
+    return faults
 
 
 def _by_columns(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrangement:
@@ -220,7 +271,9 @@ def _in_blocks(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Arrang
     for party, own, (start, stop) in reversed(list(zip(parties, own_names, ranges, strict=True))):
         names[start:stop], namers[start:stop] = own, [party] * len(own)
     for party, own, (start, stop) in zip(parties, own_names, ranges, strict=True):
-        _check_has(party, own, names[start:stop])
+        keys = set(map(name_key, own))
+        if lacking := [name for name in names[start:stop] if name_key(name) not in keys]:
+            raise DataError(_lacks(party, own, lacking))
     _check_distinct(names, namers)
     return names, own_names, ranges
 
@@ -243,26 +296,76 @@ def _check_tiling(parties: Sequence[str], rows: list[Range], columns: list[Range
                 raise DataError(f"there is a gap: no party holds {where}, beside the blocks of {near}")
 
 
+class _Held(NamedTuple):
+    party: str
+    schema: ShardSchema
+    at: int
+
+    @property
+    def holds(self) -> ValueType:
+        return self.schema.holds[self.at]
+
+    def __str__(self) -> str:
+        line = self.schema.lines[self.at]
+        return f"{_CALLED.get(self.holds, self.holds)} at {self.party}" + (f" (line {line})" if line else "")
+
+
+def _common(parts: list[_Held]) -> ValueType | None:
+    held = {part.holds for part in parts} - {"nothing"}
+    if len(held) < 2:
+        return next(iter(held), "nothing")
+    for kind in _NARROWEST:
+        # Integers are codes only beside text that has numerals too. 0 and 1 are not "no" and "yes".
+        usable = kind != "text" or any(part.at in part.schema.numerals for part in parts)
+        fitting = (part.holds in (kind, "nothing") or kind in part.schema.fits[part.at] for part in parts)
+        if (kind in held or kind == "float") and usable and all(fitting):
+            return kind
+    return None
+
+
 def _types(
-    parties: Sequence[str], schemas: Sequence[ShardSchema], names: list[str], places: list[NDArray[np.int64]]
-) -> tuple[list[Type], NDArray[np.bool_]]:
-    holds: dict[int, tuple[str, str, int | None]] = {}
-    declared: dict[int, tuple[Type, str]] = {}
+    parties: Sequence[str],
+    schemas: Sequence[ShardSchema],
+    names: list[str],
+    places: list[NDArray[np.int64]],
+    faults: dict[int, str],
+) -> tuple[list[Type], list[ValueType], dict[int, tuple[int, int]], dict[int, str], set[int]]:
+    columns: list[list[_Held]] = [[] for _ in names]
     for party, schema, own in zip(parties, schemas, places, strict=True):
-        facts = zip(own.tolist(), schema.holds, schema.declared, schema.lines, strict=True)
-        for place, kind, stated, line in facts:
-            if kind != "nothing" and holds.setdefault(place, (kind, party, line))[0] != kind:
-                both = (holds[place], (kind, party, line))
-                sides = [f"{k} at {p}" + (f" (line {at})" if at else "") for k, p, at in both]
-                raise DataError(f"the column {names[place]!r} holds {' but '.join(sides)}")
-            if stated and declared.setdefault(place, (stated, party))[0] != stated:
-                sides = [" at ".join(side) for side in (declared[place], (stated, party))]
-                raise DataError(f"the column {names[place]!r} is declared {' but '.join(sides)}")
-    text = np.zeros(len(names), np.bool_)
-    text[[place for place, (kind, _, _) in holds.items() if kind == "text"]] = True
-    types: list[Type] = ["nominal" if flag else "scale" for flag in text]
-    for place, (stated, party) in declared.items():
-        if text[place] and stated == "scale":
-            raise DataError(f"the column {names[place]!r} is scale at {party} but text at {holds[place][1]}")
-        types[place] = stated
-    return types, text
+        for at, place in enumerate(own.tolist()):
+            columns[place].append(_Held(party, schema, at))
+    types: list[Type] = []
+    holds: list[ValueType] = []
+    digits, whole = {}, set()
+    for place, (name, parts) in enumerate(zip(names, columns, strict=True)):
+        kind, stated = _common(parts), {kind: p.party for p in parts if (kind := p.schema.declared[p.at])}
+        if place in faults:
+            mixed = all(p.holds == "text" for p in parts if p.at in p.schema.faults)
+            kind = "text" if mixed and len(parts) == len(parties) else "nothing"
+        elif kind is None:
+            sides = {_CALLED.get(part.holds): part for part in reversed(parts) if part.holds != "nothing"}
+            kind, faults[place] = (
+                "text",
+                f"the column {name!r} holds {' but '.join(map(str, sides.values()))}",
+            )
+            faults[place] += '; if these are codes, state the column\'s type as "text" at each party'
+        elif len(stated) > 1:
+            faults[place] = (
+                f"the column {name!r} is declared {' but '.join(map(' at '.join, stated.items()))}"
+            )
+        elif kind in LABELLED and "scale" in stated:
+            text = next(part for part in parts if part.holds in LABELLED)
+            faults[place] = f"the column {name!r} is scale at {stated['scale']} but text at {text.party}"
+        elif kind == "decimal":
+            before, after = np.max(
+                [p.schema.digits.get(p.at, (16, 0)) for p in parts if p.holds != "nothing"], 0
+            )
+            kind, digits[place] = "decimal" if before + after <= 38 else "float", (int(before), int(after))
+        elif kind == "text":
+            numerals = {
+                p.schema.numerals.get(p.at, "1" * (p.holds not in ("text", "nothing"))) for p in parts
+            }
+            whole |= {place} if numerals - {""} == {"1", "1.0"} else set()
+        holds.append(kind)
+        types.append(next(iter(stated), "nominal" if kind in LABELLED and place not in faults else "scale"))
+    return types, holds, digits, faults, whole

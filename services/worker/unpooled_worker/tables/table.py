@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unpooled.exact.pool import MaskedPool, Pool
-from unpooled.protocol.errors import LimitError, PolicyError, UsageError
+from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
 from unpooled.protocol.terms import PARTY, Term
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Watch
@@ -17,6 +17,7 @@ from unpooled_worker.storage.shard import Shard
 
 from .agreement import Agreement
 from .schema import Columns
+from .spellings import case_clash
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,31 @@ class Table:
             raise PolicyError(f"{name!r}: {self.agreed.closed[column]}; leave it out of the request")
         return columns
 
+    def require_sound(self, columns: Integers, labels: bool = False) -> None:
+        """With `labels`, the request also tells one label from another."""
+        agreed = self.agreed
+        for column in (
+            columns.tolist() if self.columns.faults or self.columns.persons or agreed.clashes else ()
+        ):
+            if column in self.columns.persons:
+                self.require_open(np.array([column]))
+            if column in self.columns.faults and not agreed.closed[column]:
+                raise DataError(self.columns.faults[column])
+            if labels and column in agreed.clashes:
+                raise DataError(case_clash(self.columns.names[column]))
+
     def column_of(self, term: Term) -> int:
         """-1 for the party."""
-        return -1 if term.column == PARTY else int(self.require_open(self.columns.find([term.column]))[0])
+        if term.column == PARTY:
+            return -1
+        self.require_sound(found := self.require_open(self.columns.find([term.column])))
+        return int(found[0])
 
     def scale_columns(self, names: Sequence[str] | None, most: int) -> Integers:
         """Those named, or all that are of type scale."""
-        asked = np.flatnonzero(~self.columns.categorical) if names is None else self.columns.find(names)
+        asked = self.columns.find(names)
+        if names is None:
+            asked = asked[~(self.columns.categorical | self.columns.dated)[asked]]
         if len(asked) > most:
             raise LimitError(
                 f"{len(asked):,} columns are past the limit of {most:,}; name the columns to use"

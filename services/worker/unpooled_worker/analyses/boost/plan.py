@@ -226,7 +226,7 @@ def _reading(
         raise DataError(f"{where} lacks the column {listed(map(repr, lacking))}")
     (label,) = agreed.columns.find([request.label])
     rows = rows or Rows.of(table, table.require_open(np.append(columns[there], label)))
-    numbers = {column.slot for column in own.columns if column.holds == "numbers"}
+    numbers = {column.slot for column in own.columns if column.holds != "nothing" and not column.labelled}
     for at in np.flatnonzero(there & (agreed.columns.text[columns] != text)):
         if not text[at] or agreed.slots[columns[at]] in numbers:  # a column with no value at all fits either
             raise DataError(f"{where} and the training data disagree on whether {features[at]!r} holds text")

@@ -1,0 +1,262 @@
+"""One column's cells, batch by batch, as doubles."""
+
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from unpooled.protocol.types import LABELLED, ValueType
+
+from . import dates, notation
+from .arrays import Integers, Mask, matches, strings, to_numpy, where
+from .blocks import ARROW_TYPES, days, with_gaps
+from .codes import Labels, tidied
+from .evidence import Evidence, Spot
+from .job import Job, state
+from .model import Column
+from .naming import Statements
+from .notation import NUMBERS, Sign, Spellings
+from .real_types import Converted, as_doubles, as_text, blank, signs_of, simplified
+from .source import name_key
+
+_FLOAT, _INTEGER = pa.float64(), pa.int64()
+
+
+class Cells:
+    """A batch's columns, but those of plain numbers. Their text is looked at together, each spelling once."""
+
+    def __init__(
+        self,
+        job: Job,
+        lines: Integers,
+        columns: list[tuple["ColumnReader", pa.Array]],
+        typed: bool,
+        empty: float | None,
+        verbatim: bool,
+    ) -> None:
+        self.job, self.lines, self.empty, self.verbatim = job, lines, empty, verbatim
+        self.typed: dict[int, pa.Array] = {}  # by slot, the values that are no text
+        self.untyped: set[int] = set()  # the slots whose text may spell something else
+        self.texts: dict[int, pa.Array] = {}
+        self.parsed = not typed  # the reader has made the numbers from text
+        for column, array in columns:
+            self._sort(column, array, typed)
+        if not self.texts:
+            return
+        encoded = pa.concat_arrays([*self.texts.values()]).fill_null(blank()).dictionary_encode()
+        spellings = encoded.dictionary if verbatim else tidied(encoded.dictionary)
+        self.spellings = Spellings(spellings, job.source.first_year)
+        self.places = dict(zip(self.texts, to_numpy(encoded.indices).reshape(-1, len(lines)), strict=True))
+        self.blank = notation.among(spellings, [""])
+        self.usually_missing = notation.among(spellings, notation.missing_markers(job.source))
+
+    def _sort(self, column: "ColumnReader", array: pa.Array, typed: bool) -> None:
+        kind = array.type
+        if pa.types.is_struct(kind) and {field.name for field in kind} in ({"text"}, {"number", "text"}):
+            parts = dict(zip((field.name for field in kind), array.flatten(), strict=True))
+            array, typed, self.parsed = parts.pop("text").cast(pa.string()), False, True
+            self.typed |= {column.slot: numbers for numbers in parts.values()}
+        try:
+            array = simplified(array) if typed else array
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            cause = f"it holds neither numbers nor text; {state('it under leave_out')}"
+            error = self.job.error(cause, column=column.name, private=f"its type is {kind}")
+            column.evidence.refused, array = column.evidence.refused or error, pa.nulls(len(array))
+        (self.texts if array.type == pa.string() else self.typed)[column.slot] = array
+        if array.type == pa.string() and (not typed or column.evidence.stated == "scale"):
+            self.untyped.add(column.slot)
+
+    def alone(self, row: int) -> bool:
+        """Whether one cell is all that a row has, in a table of several columns."""
+        filled = [not self.blank[places[row]] for places in self.places.values()]
+        filled += [array[row].is_valid for array in self.typed.values()]
+        return sum(filled) == 1 and len({*self.places, *self.typed}) > 2
+
+
+class ColumnReader:
+    def __init__(self, name: str, slot: int, stated: Statements, job: Job) -> None:
+        self.name, self.slot, self.job, self._declared = name, slot, job, stated.declared(name)
+        self.evidence = Evidence(name, job.source, "text" if stated.is_text(name) else self._declared)
+        self.markers = (*job.source.missing, *stated.missing(name))
+        self.way, self._read = self.evidence.way, 0  # and the signs of the cells that were read so far
+        self.numbered = self.unnamed = self.misread = False
+        self.whole = self.flags = True  # its numbers are all integers; all 0 or 1
+        self.texts: pa.Array = None  # of the last batch
+        self._labels, self._digits = Labels(), (1, 0)
+
+    def know(self, signs: int) -> None:
+        if signs & ~self.evidence.signs:
+            self.evidence.signs |= signs
+            self.misread |= bool(self._read) and self.evidence.misread(self.way, self._read)
+            self.way = self.evidence.way
+
+    def plain_mark(self, marks: str) -> str | None:
+        plain = self.way.form == "numbers" and self._read and not self.evidence.signs & Sign.NOT_FINITE
+        return self.way.mark if plain and self.evidence.sure_of_mark(marks) else None
+
+    def takes_plainly(self, kind: pa.DataType, typed: bool) -> bool:
+        sign = Sign.FLOAT if kind == _FLOAT else Sign.PLAIN if kind == _INTEGER else 0
+        return bool(sign and self.way.form == "numbers" and self._read & (sign if typed else NUMBERS))
+
+    def marker_values(self) -> list[float]:
+        """So that -9 also matches -9.0, and a date its other spellings."""
+        if self.way.form == "dates":
+            moments = dates.parse(strings(self.markers))[self.way.month_first]
+            return [*days(moments[moments != dates.NO_DATE])]
+        return notation.marker_values(self.markers) if self.way.form in ("numbers", "durations") else []
+
+    def read(self, cells: Cells) -> Converted:
+        typed, places = (
+            cells.typed.get(self.slot),
+            cells.places[self.slot] if self.slot in cells.texts else None,
+        )
+        present, signs = np.zeros(len(cells.lines), np.bool_), 0
+        if places is not None:
+            present = self._present(cells, places)
+            signs = self._see_text(cells, places, present)
+        if typed is not None and typed.null_count < len(typed):
+            signs |= self._see_typed(cells, typed)
+        else:
+            typed = None
+        self.know(signs)
+        self._read |= signs
+        if self.way.form in ("labels", "truth"):
+            return self._as_labels(cells, typed, places, present)
+        values, exact = (np.full(len(present), np.nan), None) if typed is None else as_doubles(typed)
+        if places is not None and self.way.form == "dates":
+            moments = cells.spellings.dates[self.way.month_first][places]
+            present = present & (moments != dates.NO_DATE)
+            values = np.where(present, days(moments), values)
+            if signs & Sign.TIME:
+                exact = with_gaps(moments, present).cast(ARROW_TYPES["timestamp"])
+        elif places is not None and self.way.form == "numbers":
+            values = np.where(present, cells.spellings.numbers(self.way.mark or ".")[places], values)
+            if cells.empty is not None:
+                values[cells.blank[places]] = cells.empty
+        return Converted(values, exact)
+
+    def _present(self, cells: Cells, places: Integers) -> Mask:
+        if cells.verbatim:
+            return to_numpy(cells.texts[self.slot].is_valid())
+        # Text that has a type, or is stated as such, means what it says: NA is Namibia.
+        literal = self.slot not in cells.untyped or self.evidence.stated == "text"
+        missing = cells.blank if literal else cells.usually_missing
+        if self.markers:
+            missing = missing | notation.among(cells.spellings.cells, [*self.markers])
+        return np.asarray(~missing[places])
+
+    def _see_text(self, cells: Cells, places: Integers, present: Mask) -> int:
+        evidence, literal = self.evidence, self.slot not in cells.untyped or self.evidence.stated == "text"
+        each = present * (Sign.STRING if literal else cells.spellings.signs[places])
+        if cells.empty is not None:
+            each[cells.blank[places]] = Sign.PLAIN
+        signs = int(np.bitwise_or.reduce(each))
+        for kind in (Sign.WORD, NUMBERS, Sign.DATE):
+            if signs & kind:
+                evidence.counts[kind] = evidence.counts.get(kind, 0) + np.count_nonzero(each & kind)
+        if new := signs & ~self._read:
+            for row, sign in sorted((int((each & sign > 0).argmax()), sign) for sign in _each_sign(new)):
+                cell = cells.spellings.cells[places[row]].as_py()
+                stray = sign == Sign.WORD and (name_key(cell) == name_key(self.name) or cells.alone(row))
+                evidence.spots[sign] = Spot(cells.job, int(cells.lines[row]), cell, stray)
+        return signs
+
+    def _see_typed(self, cells: Cells, array: pa.Array) -> int:
+        signs = signs_of(array)
+        if cells.parsed and signs == Sign.FLOAT:  # a cell's number has no type of its own
+            signs = Sign.PLAIN
+        if signs == Sign.DECIMAL:
+            before, after = array.type.precision - array.type.scale, array.type.scale
+            self._digits = max(self._digits[0], before), max(self._digits[1], after)
+        if signs & NUMBERS:
+            self.evidence.counts[NUMBERS] = (
+                self.evidence.counts.get(NUMBERS, 0) + len(array) - array.null_count
+            )
+        for sign in _each_sign(signs & ~self._read):
+            first = to_numpy(pc.invert(array.is_null(nan_is_null=True))).argmax()
+            self.evidence.spots.setdefault(sign, Spot(cells.job, int(cells.lines[first])))
+        return signs
+
+    def _as_labels(self, cells: Cells, typed: pa.Array, places: Integers | None, present: Mask) -> Converted:
+        spellings = None if places is None else cells.spellings.cells
+        if typed is not None:
+            texts = as_text(typed)
+            if self.markers:
+                stated = notation.among(texts.fill_null(blank()), [*self.markers])
+                texts = texts.take(with_gaps(np.arange(len(texts)), ~stated))
+            if spellings is not None:
+                texts = pc.coalesce(texts, spellings.take(with_gaps(np.asarray(places), present)))
+            encoded, present = texts.fill_null(blank()).dictionary_encode(), to_numpy(texts.is_valid())
+            spellings, places = encoded.dictionary, to_numpy(encoded.indices)
+        if spellings is None or places is None:
+            return Converted(np.full(len(present), np.nan))
+        if self.way.form == "truth":
+            spellings = pc.ascii_lower(spellings)
+        values = self._labels.encode(spellings, places, present)
+        if self._labels.full or self.job.source.person:
+            self.texts = spellings.take(with_gaps(places, present))
+        return Converted(values, self.texts if self._labels.full else None)
+
+    def finish(self, marks: str) -> Column:
+        evidence, holds = self.evidence, self.evidence.holds
+        fault, spot = evidence.fault(marks) or (None, None)
+        if fault and (
+            (spot and spot.no_record) or name_key(self.name) == name_key(str(self.job.source.person))
+        ):
+            raise fault  # that row would count in every other column too
+        if fault and (evidence.refused or holds != "text"):  # mixed cells are still of use as text, in SQL
+            holds = "nothing"
+        elif (holds == "integer" and not self.whole) or (holds == "decimal" and sum(self._digits) > 38):
+            holds = "float"
+        labels = [*self._labels.codes] if holds in LABELLED else None
+        texts = strings(labels) if labels and holds == "text" else None
+        return Column(
+            self.name,
+            self.slot,
+            holds,
+            self._declared,
+            self.numbered,
+            next((spot.line for spot in evidence.spots.values()), None),
+            labels,
+            self._labels.full,
+            self._digits if holds == "decimal" else (0, 0),
+            self._fits(holds, texts),
+            "" if texts is None else _numerals(texts),
+            fault=str(fault or ""),
+            private=fault.private if fault else "",
+        )
+
+    def _fits(self, holds: ValueType, texts: pa.Array | None) -> tuple[ValueType, ...]:
+        if self.way.form == "numbers" and holds != "nothing":
+            whole: tuple[ValueType, ...] = ("integer", "long", "decimal", "text") if self.whole else ()
+            return "float", *whole, *(("truth",) if self.flags else ())
+        if holds != "text":
+            return ("timestamp",) if holds == "date" else ("text",) if holds == "long" else ()
+        # Strings of a typed file may spell what the other parties have as numbers or dates.
+        if texts is None or self._labels.full or self.evidence.signs != Sign.STRING or self.evidence.stated:
+            return ()
+        if matches(texts, "0[0-9x].*").any():
+            return ()
+        return tuple(
+            kind for kind in ("integer", "float", "date", "timestamp", "truth") if _casts(texts, kind)
+        )
+
+
+def _each_sign(signs: int) -> list[Sign]:
+    return [Sign(1 << bit) for bit in range(signs.bit_length()) if signs >> bit & 1]
+
+
+def _casts(texts: pa.Array, kind: ValueType) -> bool:
+    with suppress(pa.ArrowInvalid):
+        return bool(texts[:20].cast(ARROW_TYPES[kind])) and bool(texts.cast(ARROW_TYPES[kind]))
+    return False
+
+
+def _numerals(texts: pa.Array) -> Literal["", "1", "1.0", "other"]:
+    if not len(numerals := where(texts, matches(texts, r"-?[0-9]+(\.[0-9]+|\+)?"))):
+        return ""
+    if matches(numerals, r"-?[0-9]+\+?").all():
+        return "1"
+    return "1.0" if matches(numerals, r"-?[0-9]+\.0").all() else "other"

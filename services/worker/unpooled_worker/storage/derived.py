@@ -1,0 +1,125 @@
+"""Shards that are made from other shards, such as views. Each is built once, and lies in the first one's folder."""
+
+import hashlib
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from unpooled.protocol.errors import DataError
+from unpooled_worker.pages import Page, Watch
+from unpooled_worker.sources import Block, Contents, Source
+from unpooled_worker.sources.blocks import Decoder, with_slots
+from unpooled_worker.sources.dense import DenseTable
+from unpooled_worker.sources.job import Job
+from unpooled_worker.sources.model import Known
+
+from .arrow_pages import batches_of, block_of
+from .building import Emit, write_pages
+from .page_files import Damaged, fetch, forget, write
+from .shard import MANIFEST, Shard, storing
+
+FORMAT = 1
+MAX_KEPT = 16  # for each dataset
+Make = Callable[[Path, Watch], Page]  # writes the pages, and returns their manifest
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+
+
+class DerivedShards:
+    def __init__(self) -> None:
+        self._opened: dict[Path, Shard] = {}
+        self._in_use: weakref.WeakSet[Shard] = weakref.WeakSet()
+
+    def shard(self, bases: Sequence[Shard], recipe: object, make: Make, watch: Watch) -> Shard:
+        """`recipe` has all that the result depends on, beside the bases."""
+        versions = [base.pages.folder.name for base in bases]
+        folder = bases[0].pages.folder / f"derived-{_digest(FORMAT, recipe)}-{_digest(versions)}"
+        with storing():
+            if not (shard := self._opened.get(folder)) or not (folder / MANIFEST).exists():
+                _build(folder, make, watch, again=False)
+                shard = self._opened[folder] = Shard.open(bases[0].source, folder, bases[0].pages.engine)
+                self._tidy(folder)
+            os.utime(folder)
+        # Only the request holds the way to mend it, which keeps the bases' pages from being removed.
+        shard = replace(shard, pages=replace(shard.pages, repair=partial(_build, folder, make)))
+        self._in_use.add(shard)
+        return shard
+
+    def _tidy(self, newest: Path) -> None:
+        """Removes the least recently used, and those that were made from older data."""
+        used = {shard.pages.folder for shard in list(self._in_use)} | {newest}
+        with suppress(FileNotFoundError):  # another request is tidying too
+            folders = sorted(newest.parent.glob("derived-*/"), key=os.path.getmtime, reverse=True)
+            for newer, folder in enumerate(folders):
+                outdated = folder.name.split("-")[1] == newest.name.split("-")[1]
+                if folder not in used and (newer >= MAX_KEPT or outdated) and (folder / MANIFEST).exists():
+                    _remove(folder)
+        for folder in list(self._opened):
+            if not folder.exists():
+                self._opened.pop(folder, None)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    forget(folder)
+    folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _build(folder: Path, make: Make, watch: Watch, again: bool = True) -> None:
+    lock = filelock.FileLock(folder.with_suffix(".lock"), mode=0o600)
+    with storing():
+        while not lock.is_locked:
+            watch("waiting for a view", None)
+            with suppress(filelock.Timeout):
+                lock.acquire(timeout=0.2)
+        try:
+            with suppress(Damaged):
+                if not again and fetch(folder / MANIFEST):
+                    return
+            folder.mkdir(0o700, exist_ok=True)
+            write(folder / MANIFEST, make(folder, watch))
+        except BaseException:
+            _remove(folder)
+            raise
+        finally:
+            lock.release()
+
+
+def typed_table(source: Source, names: list[str], page_values: int, emit: Emit, known: Known) -> DenseTable:
+    """For batches whose values are to be taken as they are."""
+    table = DenseTable(source, emit, known, verbatim=True)
+    table.begin(Job(source, source.path, page_values, 1, lambda _: None, {}, "row"), names, len(names))
+    return table
+
+
+def recoded(shard: Shard, decoders: dict[int, Decoder], folder: Path, watch: Watch) -> Page:
+    """With the columns at these places decoded, and coded anew. Every page keeps its rows."""
+    columns, source = [*shard.table.columns], Source(path=shard.source.path)
+    if shard.table.sparse:
+        name = columns[min(decoders)].name
+        raise DataError(f"the column {name!r} of a sparse file is not written as the other parties write it")
+
+    def fill(emit: Emit, known: Known) -> Contents:
+        made: list[Block] = []
+        table = typed_table(source, [columns[at].name for at in decoders], 2**62, made.append, known)
+        for page in shard.pages.each(watch):
+            for batch in batches_of(page, [*decoders.values()]):
+                table.add(batch, np.arange(batch.num_rows))
+            table.flush()
+            if made:  # or the rows must be read again
+                emit(with_slots(block_of(page), [d.slot for d in decoders.values()], made.pop()))
+        for at, new in zip(decoders, table.finish({}).columns, strict=True):
+            columns[at] = replace(columns[at], holds=new.holds, labels=new.labels, many=new.many)
+        return replace(shard.table, columns=columns)
+
+    return write_pages(folder, shard.pages.engine.threads, fill)

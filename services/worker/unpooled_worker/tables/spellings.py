@@ -1,0 +1,96 @@
+"""Where parties spell one value differently: what is surely the same is merged, and letter case is found out."""
+
+import re
+
+import numpy as np
+
+from unpooled.exact.pool import MaskedPool
+from unpooled.protocol.types import LABELLED
+from unpooled_worker.aggregates.tally import item_bits, tally
+from unpooled_worker.arrays import Integers
+from unpooled_worker.pages import Watch
+from unpooled_worker.sources import Column, Contents
+from unpooled_worker.sources.blocks import Decoder, arrow_type
+from unpooled_worker.storage.derived import DerivedShards, recoded
+from unpooled_worker.storage.shard import Shard
+
+from .schema import ABSENT, Columns
+
+_MAX_COMPARED = 2000  # labels of one column at one party
+
+
+def case_clashes(pool: MaskedPool, columns: Columns, table: Contents, slots: Integers, most: int) -> set[int]:
+    """The columns with a word that no spelling is common to, among the parties that have it.
+
+    Genotypes such as AA and Aa are no clash, since the same parties have both.
+    """
+    if "text" not in columns.holds or pool.group.world_size == 1:
+        return set()
+    places, words, spellings = [], [], []
+    for place, column in zip(columns.places[pool.group.rank].tolist(), table.columns, strict=True):
+        if (
+            column.holds == "text"
+            and slots[place] != ABSENT
+            and len(column.labels or ()) <= min(most, _MAX_COMPARED)
+        ):
+            cased = [label for label in column.labels or () if label.lower() != label.upper()]
+            # The empty spelling counts the parties that have the word at all.
+            pairs = [(label.lower(), label) for label in cased] + [(w, "") for w in {*map(str.lower, cased)}]
+            places += [place] * len(pairs)
+            words += [f"{place} {word}".encode() for word, _ in pairs]
+            spellings += [f"{place} {label}".encode() for _, label in pairs]
+    if not (total := int(pool.sum(np.array([len(places)]))[0])):
+        return set()
+    bits = item_bits(pool.group.world_size)
+    tags = [pool.tags(texts)[:, 0] >> 64 - bits for texts in (words, spellings)]
+    items = np.array([np.array(places, np.uint64), *tags])
+    (place, word, _), holders, _ = tally(pool, items, np.ones(len(places), np.int64), total, bits)
+    firsts = np.flatnonzero(np.append(True, word[1:] != word[:-1]))
+    everyone = np.repeat(np.maximum.reduceat(holders, firsts), np.diff([*firsts, len(word)]))
+    return set(place[firsts[np.add.reduceat(holders == everyone, firsts) < 2]].tolist())
+
+
+def case_clash(name: str) -> str:
+    return (
+        f"the parties write labels of the column {name!r} in different letter case. A party can state "
+        f'letter_case = "merge" or "keep" in its source\'s TOML file, or a view can derive lower({name})'
+    )
+
+
+def decoder(column: Column, columns: Columns, place: int, labels: list[str] | None = None) -> Decoder:
+    """Gives this party's column the type that the parties have agreed on."""
+    return Decoder(column, arrow_type(columns.holds[place], columns.digits.get(place, (0, 0))), labels)
+
+
+def conformed(
+    shard: Shard, columns: Columns, rank: int, folded: set[int], derived: DerivedShards, watch: Watch
+) -> Shard:
+    """The shard itself or, where its doubles mean something else than the other parties', a copy."""
+    changes: dict[int, tuple[int, list[str] | None]] = {}
+    for at, (place, column) in enumerate(
+        zip(columns.places[rank].tolist(), shard.table.columns, strict=True)
+    ):
+        labels, holds = column.labels, columns.holds[place]
+        if column.holds in (holds, "nothing") and place not in folded and place not in columns.whole:
+            continue
+        if labels and place in columns.whole:
+            labels = [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]
+        if labels and place in folded:
+            labels = [*map(str.lower, labels)]
+        retyped = column.holds not in (holds, "nothing") and (column.labelled or holds in LABELLED)
+        if place not in columns.faults and (retyped or labels != column.labels):
+            changes[at] = place, labels
+    if not changes:
+        return shard
+
+    def decoders() -> dict[int, Decoder]:
+        own = shard.table.columns
+        return {at: decoder(own[at], columns, place, labels) for at, (place, labels) in changes.items()}
+
+    name = [
+        (at, columns.holds[place], place in folded, place in columns.whole)
+        for at, (place, _) in changes.items()
+    ]
+    return derived.shard(
+        [shard], name, lambda folder, check: recoded(shard, decoders(), folder, check), watch
+    )

@@ -1,0 +1,43 @@
+"""The types of a column's values. Dates and timestamps travel as days since 1970, and durations as seconds."""
+
+import math
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+ValueType = Literal[
+    "nothing",
+    "integer",
+    "long",
+    "decimal",
+    "single",
+    "float",
+    "date",
+    "timestamp",
+    "duration",
+    "truth",
+    "text",
+]
+# A long is an integer past 2 ** 53. Doubles would merge those, so they are counted like text.
+LABELLED = ("text", "truth", "long")
+DATED = ("date", "timestamp")
+_EPOCH, _DAY = datetime(1970, 1, 1), timedelta(1)
+
+
+def date_text(days: float, unit: int = 1) -> str:
+    """To the nearest `unit` of microseconds, and without the time at midnight."""
+    unit = max(unit, 1000 if abs(days) > 2**16 else 1)  # a double has no more digits there
+    with suppress(OverflowError, ValueError):
+        micros = round(days % 1 * 86400e6 / unit) * unit
+        moment = _EPOCH + timedelta(math.floor(days), microseconds=micros)
+        return moment.isoformat(" ").removesuffix(" 00:00:00")
+    return f"{days:g} days from 1970"
+
+
+def days_of(text: str) -> float:
+    """Raises ValueError unless it is a date or a timestamp as ISO 8601 has them."""
+    moment = datetime.fromisoformat(text)
+    whole, rest = divmod(
+        (moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment) - _EPOCH, _DAY
+    )
+    return whole + rest / _DAY
