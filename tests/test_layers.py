@@ -55,7 +55,7 @@ def test_the_tracker_and_the_sdk_load_none_of_the_workers_libraries():
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "unpooled.client.federation" in loaded
-    assert not loaded & {"numba", "pyarrow", "pandas", "distributed", "unpooled_worker"}
+    assert not loaded & {"duckdb", "numba", "pyarrow", "pandas", "distributed", "unpooled_worker"}
 
 
 def test_a_reply_has_no_number_outside_its_figures_but_labels_and_places():

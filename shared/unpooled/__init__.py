@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from unpooled.analyses.covariance import Matrix
     from unpooled.analyses.crosstab import CrossTable
     from unpooled.analyses.describe import Description
+    from unpooled.analyses.flow import CohortFlow
     from unpooled.analyses.glm import Regression
     from unpooled.analyses.groups import Groups
     from unpooled.analyses.histogram import Histograms
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Bins": "protocol.terms",
     "BoostedTrees": "analyses.boost",
+    "CohortFlow": "analyses.flow",
     "Communicator": "client.communicator",
     "CrossTable": "analyses.crosstab",
     "Dataset": "client.dataset",
@@ -69,6 +71,7 @@ __all__ = [
     "AccessError",
     "Bins",
     "BoostedTrees",
+    "CohortFlow",
     "CollinearityError",
     "Communicator",
     "ConvergenceError",

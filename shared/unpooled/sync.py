@@ -50,13 +50,14 @@ class Blocking:
         if name.startswith("_"):  # copy and pickle ask before there is a target
             raise AttributeError(name)
         found = getattr(self._target, name)
-        if not inspect.iscoroutinefunction(found):
+        if not inspect.ismethod(found):
             return self._wrapped(found)
 
         @wraps(found)
         def method(*arguments: Any, **keywords: Any) -> Any:
             try:
-                return self._wrapped(self._session.wait(found(*arguments, **keywords)))
+                made = found(*arguments, **keywords)
+                return self._wrapped(self._session.wait(made) if inspect.iscoroutine(made) else made)
             except UnpooledError as error:
                 raise error.with_traceback(None) from None  # the frames of the loop's thread tell nothing
 

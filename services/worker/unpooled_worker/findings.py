@@ -28,6 +28,7 @@ class Wanted:
     applies: Flags | bool = True  # by statistic and column
     nominal: Flags | bool = False  # the columns to count by level
     by: Sequence[Term] = ()
+    few: Flags | bool = False  # the nominal columns to count only if they have few levels
     overall: bool = False  # for all the rows, beside the groups
     whole: bool = False  # the first statistic over all the columns as one
     bins: int | Sequence[float] | None = None  # a histogram's number of bins or its edges; 0 for round edges
@@ -35,11 +36,12 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Counts:
-    """Counts of people out of a total that may be known."""
+    """Counts of rows out of a total that may be known."""
 
     values: Integers
     total: int
     keys: Callable[[], Integers]  # this party's sum of the row keys behind each
+    people: Integers | None = None  # behind each and behind what it leaves, if anyone has several rows
     nearby: Integers | int = 0  # the least difference, other than 0, from another count that may be known
 
 
@@ -79,8 +81,14 @@ def least_count(*counts: Integers | int, axis: int | None = None) -> Integers:
 
 
 class Release(Protocol):
-    def rows(self, table: Table) -> Figures:
-        """How many rows are asked about."""
+    def rows(self, table: Table) -> tuple[Figures, Figures | None]:
+        """How many rows are asked about and, as `people` gives it, how many people."""
+
+    def people(self, rows: Rows, counted: Figures) -> Figures | None:
+        """Behind rows whose number was released as `counted`. None where each row is a person."""
+
+    def flow(self, rows: Integers, people: Integers) -> Figures:
+        """For sets that each lie in the one before: the people in each, those that it lost, and its rows."""
 
     def summaries(self, table: Table, wanted: Wanted) -> Summaries: ...
 

@@ -45,7 +45,9 @@ class Aggregate(Request[Summaries, Values | Scalar | Groups[Values] | Groups[Sca
         return by_group(answer, self._whole) if self.axis is None else by_group(answer, self._per_column)
 
     def _per_column(self, reply: Summaries, part: int) -> Values:
-        return Values.of(reply.figures[part, 0], [self.statistic], reply.columns, reply.provenance)
+        return Values.of(
+            reply.figures[part, 0], [self.statistic], reply.columns, reply.provenance, reply.timed
+        )
 
     def _whole(self, reply: Summaries, part: int) -> Scalar:
         kind, figures = int if self.statistic == "count" else float, reply.figures[part]
@@ -98,4 +100,4 @@ class PerRow(Request[PerRowReply, Values]):
     def result(self, answer: Answered[PerRowReply]) -> Values:
         parts = [reply.figures for reply in answer.replies if reply.figures.values.size]
         figures = Figures.joined(parts or [answer.reply.figures])
-        return Values.of(figures, [self.statistic], (), answer.reply.provenance)
+        return Values.of(figures, [self.statistic], (), answer.reply.provenance, {})

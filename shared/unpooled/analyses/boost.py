@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 import numpy as np
 from pydantic import Field
 
+from unpooled.analyses.summaries import sizes_of
 from unpooled.analyses.xgboost_json import NODE_FIELDS, Ensemble, xgboost_model
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.figures import Cell, marks_of, value_of
@@ -40,7 +41,9 @@ class BoostedTrees(Result):
 
     def __init__(self, request: "Boost", answer: Answered[Ensemble]) -> None:
         self._request, self._reply = request, (reply := answer.reply)
-        self._nodes, (self._rows,) = reply.nodes.values, reply.rows.cells(int)
+        self._nodes, self._sizes = reply.nodes.values, sizes_of(reply.rows, reply.people)
+        self._rows = self._sizes["rows"]
+        self.people = value_of(self._sizes.get("people", self._rows))
         self.rows, self.parties, self.features = value_of(self._rows), answer.parties, reply.features
         self.categories, self.classes, self.withheld = reply.categories, reply.classes, reply.withheld
         self.rounded = marks_of(("base_score", cell) for cell in reply.base_score.cells())["rounded"]
@@ -82,7 +85,16 @@ class BoostedTrees(Result):
         return {self.features[at]: float(scores[at]) for at in order if counts[at]}
 
     def _figures(self) -> dict[str, Any]:
-        shared = ("rows", "parties", "trees", "features", "categories", "classes", "withheld", "rounded")
+        shared = (
+            *self._sizes,
+            "parties",
+            "trees",
+            "features",
+            "categories",
+            "classes",
+            "withheld",
+            "rounded",
+        )
         return {name: getattr(self, name) for name in shared} | {
             "history": self.history,
             "importance": self.importance(),
@@ -96,7 +108,7 @@ class BoostedTrees(Result):
 
     def _grids(self) -> list[Grid]:
         every = self._flat_grid()
-        title = f"{self._request.objective}: {self.trees:,} trees on {rows_from(self._rows, self.parties)}"
+        title = f"{self._request.objective}: {self.trees:,} trees on {rows_from(self._sizes, self.parties)}"
         fates = {True: "categories withheld, and read as missing", False: "left out"}
         notes = [f"{name}: {fates[name in self.categories]}: {why}" for name, why in self.withheld.items()]
         if (more := len(every.rows) - _MAX_FEATURES_SHOWN) > 0:

@@ -10,6 +10,7 @@ from unpooled.analyses.summaries import DESCRIBED, OTHERS, Summaries
 from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, value_of
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import By, Columns, Nominal, Request
+from unpooled.protocol.types import duration_text, statistic_as
 from unpooled.render.grid import Grid, Precise, elided, number, rows_from
 from unpooled.render.result import Result, pandas
 
@@ -19,15 +20,19 @@ _OF_LEVELS = ("categories", "mode", "modes", "levels")
 _MAX_LEVELS_SHOWN = 12
 
 
-def described(reply: Summaries, part: int) -> dict[str, Column]:
-    """Each column's figures in one part of the rows."""
+def described(reply: Summaries, part: int, dates: bool = True) -> dict[str, Column]:
+    """Each column's figures in one part of the rows. Without `dates`, those are numbers of days."""
     figures, width = reply.figures[part], len(reply.columns)
     cells = figures[:2].cells(int) + figures[2:].cells()
     columns = {}
     for at, (name, kind) in enumerate(zip(reply.columns, reply.types, strict=True)):
         own = dict(zip(reply.statistics, cells[at::width], strict=True))
         if not (levels := reply.levels.get(name)):
-            columns[name] = {"type": "scale", **marked(own)}
+            holds = reply.timed.get(name)
+            if holds and dates:
+                own = {key: following(statistic_as(holds, key, value_of(c)), c) for key, c in own.items()}
+            columns[name] = {"type": "date" if kind == "date" else "scale", **marked(own)}
+            columns[name] |= {"unit": "seconds" if holds == "duration" else "days"} if holds else {}
             continue
         counts = levels.of_part(part)
         own = {"count": own["count"], "missing": own["missing"]} | levels.figures(counts, own["count"])
@@ -58,9 +63,10 @@ class Description(Result):
 
     def __init__(self, reply: Summaries, part: int, parties: list[str]) -> None:
         self.parties, self.provenance, self.columns = parties, reply.provenance, described(reply, part)
-        (self._rows,) = reply.rows[part].cells(int)
+        self._sizes = reply.sizes(part)
         self._unlisted = {name for name, levels in reply.levels.items() if levels.unlisted}
-        own = marked({"rows": self._rows})
+        own = marked(self._sizes)
+        self.people = own.get("people", own["rows"])
         self.rows, self.withheld, self.rounded = own["rows"], own["withheld"], own["rounded"]
 
     def __getitem__(self, column: str) -> Column:
@@ -70,18 +76,16 @@ class Description(Result):
         return iter(self.columns)
 
     def _figures(self) -> dict[str, Any]:
-        return marked({"rows": self._rows}) | {"parties": self.parties, "columns": self.columns}
+        return marked(self._sizes) | {"parties": self.parties, "columns": self.columns}
 
     def _frame(self) -> Any:
         """A row for each column."""
         return pandas().DataFrame.from_dict(self.columns, orient="index")
 
     def _grids(self) -> list[Grid]:
-        scale = [[name, *_scale_cells(c)] for name, c in self.columns.items() if c["type"] == "scale"]
-        nominal = [
-            row for n, c in self.columns.items() if c["type"] != "scale" for row in self._level_rows(n)
-        ]
-        title, beside = rows_from(self._rows, self.parties), {"rows": self._rows}
+        scale = [[name, *_scale_cells(c)] for name, c in self.columns.items() if "levels" not in c]
+        nominal = [row for n, c in self.columns.items() if "levels" in c for row in self._level_rows(n)]
+        title, beside = rows_from(self._sizes, self.parties), self._sizes
         grids = [Grid(["column", *_IN_TABLE], scale, title, beside=beside)] if scale or not nominal else []
         heads = ["column", "count", "missing", "categories", "level", "rows", "%"]
         notes = [
@@ -132,8 +136,18 @@ class Description(Result):
         return [[*lead, *first], *([*[""] * len(lead), *row] for row in others)]
 
 
+def timed_cell(column: Column, key: str) -> Cell:
+    """For people: a duration with its unit, and a time to the second."""
+    value = value_of(cell := cell_of(column, key))
+    if isinstance(value, float) and "unit" in column:
+        return following(duration_text(value * (86400 if column["unit"] == "days" else 1)), cell)
+    return following(value[:19], cell) if isinstance(value, str) else cell
+
+
 def _scale_cells(column: Column) -> list[Cell]:
     """With digits enough to show the spread of values that lie far from 0, such as years."""
+    if "unit" in column:
+        return [timed_cell(column, key) for key in _IN_TABLE]
     size, spread = abs(column["mean"] or 0), column["std"] or math.inf
     if 100 * spread < size < math.inf:
         digits = min(math.ceil(math.log10(size / spread)) + 2, 15)

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from unpooled.analyses.comparisons import special
+from unpooled.analyses.summaries import sizes_of
 from unpooled.protocol.figures import Cell, Figures, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import Nominal, OneVariable, Request, Spelling, held_as, terms_of
@@ -25,6 +26,7 @@ class Fitted(Reply):
     terms: list[str]
     reference: dict[str, Label]
     rows: Figures  # complete, and incomplete
+    people: Figures | None  # with a complete row
     coefficients: Figures  # the estimates, their standard errors and their test statistics
     fit: Figures  # the deviance, the null deviance and the log-likelihood
     iterations: int
@@ -53,6 +55,8 @@ class Regression(Result):
             "aic": following(float(aic), likelihood),
         }
         self.rows, self.incomplete, self.df_residual, *fit = map(value_of, self._own.values())
+        self._own |= sizes_of(reply.rows, reply.people)
+        self.people = value_of(self._own.get("people", rows))
         self.deviance, self.null_deviance, self.log_likelihood, self.aic = fit
 
         (estimate, error, statistic), tail = reply.coefficients.values, (1 - confidence) / 2
@@ -118,9 +122,11 @@ class Regression(Result):
         if self.reference:
             levels = (f"{name}[{written(label)}]" for name, label in self.reference.items())
             notes.append(f"Reference levels: {', '.join(levels)}.")
+        if self.people != self.rows:
+            notes.append("Some people have several rows, which the standard errors take as independent.")
         if self.incomplete != 0:
             notes.append(f"Incomplete rows left out: {own['incomplete']}.")
-        title = f"{self.family} model of {self.outcome}: {rows_from(self._own['rows'], self.parties)}"
+        title = f"{self.family} model of {self.outcome}: {rows_from(self._own, self.parties)}"
         return [
             Grid([*heads, f"{level} low", f"{level} high", "p"], rows, title, notes=notes, beside=self._own)
         ]

@@ -25,8 +25,10 @@ class Groups(Result, Mapping[Any, T]):
         keys = [labels[0] if len(labels) == 1 else labels for labels in reply.groups]
         self._sizes, self._results = reply.rows.cells(int), {k: result(reply, n) for n, k in enumerate(keys)}
         self.rows = {key: value_of(size) for key, size in zip(keys, self._sizes, strict=True)}
+        self._both = [reply.sizes(part) for part in range(len(keys))]
+        self.people = {k: value_of(n.get("people", n["rows"])) for k, n in zip(keys, self._both, strict=True)}
         self._unlisted = Withheld(reply.unlisted) if reply.unlisted else None
-        marks = marks_of([("groups", self._unlisted), *(("rows", size) for size in self._sizes)])
+        marks = marks_of([("groups", self._unlisted), *(pair for n in self._both for pair in n.items())])
         self.withheld: dict[str, str] = marks["withheld"]
         self.rounded: list[str] = marks["rounded"]
 
@@ -41,8 +43,8 @@ class Groups(Result, Mapping[Any, T]):
 
     def _figures(self) -> dict[str, Any]:
         groups = []
-        for labels, size, result in zip(self._labels, self._sizes, self._results.values(), strict=True):
-            own, figures = marked({"rows": size}), result._figures()
+        for labels, size, result in zip(self._labels, self._both, self._results.values(), strict=True):
+            own, figures = marked(size), result._figures()
             own["withheld"] |= figures.get("withheld", {})
             own["rounded"] = [*dict.fromkeys(own["rounded"] + figures.get("rounded", []))]
             groups.append({"group": [*labels], "rows": None} | figures | own)

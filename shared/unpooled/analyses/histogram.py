@@ -14,6 +14,7 @@ from unpooled.protocol.figures import Cell, Withheld, marks_of, value_of
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import Columns, Request, Spelling, as_numbers, held_as
 from unpooled.protocol.terms import MAX_GROUPS
+from unpooled.protocol.types import DATED, date_text
 from unpooled.render.grid import Grid
 from unpooled.render.result import Result
 
@@ -24,16 +25,17 @@ _LONGEST_BAR = 30
 class Bars:
     """Bin i holds the values from edge i up to edge i + 1. `withheld` says why a count is None, or absent."""
 
-    edges: list[float]
+    edges: list[Any]  # numbers or, in a column of dates, text
     counts: list[int | None]
     withheld: str | None
     rounded: list[str]
 
 
-def _bars(found: BinCounts) -> Bars:
+def _bars(found: BinCounts, dated: bool) -> Bars:
     marks = marks_of(("counts", cell) for cell in found.counts.cells(int))
     counts = [*map(value_of, found.counts.cells(int))]
-    return Bars(found.edges, counts, found.unlisted or marks["withheld"].get("counts"), marks["rounded"])
+    edges = [date_text(edge) if dated and np.isfinite(edge) else edge for edge in found.edges]
+    return Bars(edges, counts, found.unlisted or marks["withheld"].get("counts"), marks["rounded"])
 
 
 class Histograms(Result):
@@ -41,7 +43,9 @@ class Histograms(Result):
 
     def __init__(self, reply: Summaries) -> None:
         self.bins = reply.bins
-        self.columns = {name: _bars(found) for name, found in reply.bins.items()}
+        self.columns = {
+            name: _bars(found, reply.timed.get(name) in DATED) for name, found in reply.bins.items()
+        }
 
     def __getitem__(self, column: str) -> Bars:
         return self.columns[column]
@@ -54,7 +58,7 @@ class Histograms(Result):
             if not found.edges:
                 yield [name, None, None, Withheld(found.unlisted) if found.unlisted else None], 0
             most = max(filter(None, self.columns[name].counts), default=1)
-            for edges, count in zip(pairwise(found.edges), found.counts.cells(int), strict=True):
+            for edges, count in zip(pairwise(self.columns[name].edges), found.counts.cells(int), strict=True):
                 yield [name, *edges, count], (value_of(count) or 0) / most
 
     def _flat_grid(self) -> Grid:

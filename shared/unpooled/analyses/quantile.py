@@ -51,6 +51,6 @@ class Quantile(Request[Summaries, Values | Groups[Values]]):
 
         def values(reply: Summaries, part: int) -> Values:
             figures = reply.figures[part] if np.ndim(self.q) else reply.figures[part, 0]
-            return Values.of(figures, reply.statistics, reply.columns, reply.provenance)
+            return Values.of(figures, reply.statistics, reply.columns, reply.provenance, reply.timed)
 
         return by_group(answer, values)

@@ -50,12 +50,12 @@ class Report:
 
     def html(self) -> str:
         table = self.table1
-        rows = cell_of(table.to_dict(), "rows")
+        sizes = {key: cell_of(table.to_dict(), key) for key in ("rows", "people")}
         parties = "".join(f"<li>{escaped(party)}</li>" for party in table.parties)
-        about = f"{rows_from(rows, ['these'])}. No row left its party. Policy: {table.provenance}."
+        about = f"{rows_from(sizes, ['these'])}. No row left its party. Policy: {table.provenance}."
         sections = {
             "Parties": f"<ul>{parties}</ul><p>{escaped(about)}</p>",
-            "Missing data": self._missing(rows),
+            "Missing data": self._missing(sizes["rows"]),
             "Table 1": table.grids()[0].html(),
         }
         if self.histograms:

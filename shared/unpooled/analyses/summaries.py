@@ -11,14 +11,20 @@ from unpooled.protocol.figures import Cell, Figures, Withheld, following, value_
 from unpooled.protocol.messages import Model
 from unpooled.protocol.replies import Reply
 from unpooled.protocol.terms import Label, written
+from unpooled.protocol.types import ValueType
 
 OTHERS = "(others)"  # in place of the labels that are withheld
-ColumnType = Literal["scale", "nominal", "ordinal"]
+ColumnType = Literal["scale", "nominal", "ordinal", "date", "person"]
 # A description's figures for a column of type scale; the first two also for a nominal one.
 DESCRIBED = (
     *("count", "missing", "min", "max", "range", "mean", "variance", "std", "sem", "cv", "skewness"),
     *("kurtosis", "skewness_se", "kurtosis_se", "q1", "median", "q3", "iq_mean"),
 )
+
+
+def sizes_of(rows: Figures, people: Figures | None) -> dict[str, Cell]:
+    """`people` is there only where a person may have several rows."""
+    return {"rows": rows.cells(int)[0]} | ({"people": people.cells(int)[0]} if people else {})
 
 
 class LevelCounts(Model):
@@ -72,6 +78,8 @@ class Summaries(Reply):
     types: list[ColumnType]
     statistics: list[str]
     rows: Figures  # by part
+    people: Figures | None = None  # by part, unless each row is a person
+    timed: dict[str, ValueType] = Field(default_factory=dict)  # the columns of dates and durations
     figures: Figures  # by part, statistic and column
     levels: dict[str, LevelCounts] = Field(default_factory=dict)
     bins: dict[str, BinCounts] = Field(default_factory=dict)
@@ -83,6 +91,9 @@ class Summaries(Reply):
     @property
     def group_names(self) -> list[str]:
         return [", ".join(map(written, labels)) for labels in self.groups]
+
+    def sizes(self, part: int) -> dict[str, Cell]:
+        return sizes_of(self.rows[part], self.people and self.people[part])
 
     @classmethod
     def side_by_side(cls, replies: Sequence[Self]) -> Self:
@@ -96,6 +107,8 @@ class Summaries(Reply):
         merged = {name: [items[at] for at in order] for name, items in lists.items()} | {
             "rows": min((reply.rows for reply in replies), key=lambda rows: int(rows.exact.sum())),
             "figures": Figures.joined([reply.figures for reply in replies], axis=2)[:, :, order],
+            "people": min(replies, key=lambda reply: int(reply.rows.exact.sum())).people,
+            "timed": {name: holds for reply in replies for name, holds in reply.timed.items()},
             "levels": {name: found for reply in replies for name, found in reply.levels.items()},
             "bins": {name: found for reply in replies for name, found in reply.bins.items()},
         }

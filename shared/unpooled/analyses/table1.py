@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, asdict
 from typing import Any
 
 from unpooled.analyses.comparisons import Comparison
-from unpooled.analyses.describe import Column, described, level_cell, percent_cell
+from unpooled.analyses.describe import Column, described, level_cell, percent_cell, timed_cell
 from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Cell, Rounded, Withheld, cell_of, following, marked, marks_of, value_of
@@ -38,7 +38,7 @@ def _text(cell: Cell, form: str = "") -> str:
     value = value_of(cell)
     if value is None:
         return "withheld" if isinstance(cell, Withheld) else "-"
-    return format(value, form) if form else number(value, 4)
+    return format(value, form) if form or isinstance(value, str) else number(value, 4)
 
 
 def _filled(form: str, first: Cell, *others: Cell, digits: str = "") -> Cell:
@@ -62,18 +62,25 @@ class Table1(Result):
         if len(names := reply.group_names) > MAX_ARMS:
             raise LimitError(f"{len(names):,} groups are past the limit of {MAX_ARMS} for a Table 1")
         *self._sizes, self._rows = reply.rows.cells(int)
+        self._people, self._all = reply.people.cells(int) if reply.people else [], reply.sizes(-1)
         *arms, overall = (described(reply, part) for part in range(len(names) + 1))
+        numbers = [described(reply, part, dates=False) for part in range(len(names))] if reply.timed else arms
+        *people, self.people = map(value_of, self._people or [*self._sizes, self._rows])
+        self.group_people = dict(zip(names, people, strict=True))
         self.rows, self.parties, self.by = value_of(self._rows), answer.parties, reply.by
         self.groups = {name: value_of(size) for name, size in zip(names, self._sizes, strict=True)}
         self._counts = reply.levels
         self._others = [Withheld(reply.unlisted)] if reply.unlisted else []
-        marks = marks_of([("rows", self._rows), *(("groups", n) for n in [*self._others, *self._sizes])])
+        sizes = [*self._all.items(), *(("group_people", n) for n in self._people[:-1])]
+        marks = marks_of([*sizes, *(("groups", n) for n in [*self._others, *self._sizes])])
         self.withheld, self.rounded = marks["withheld"], marks["rounded"]
         self.variables: dict[str, Column] = {}
         for name, column in overall.items():
             parts = {label: arm[name] for label, arm in zip(names, arms, strict=True)}
             unlisted = self._others + self._unlisted(name)
-            compared = _compared([*parts.values()], self._levels(name), unlisted) if self.by else {}
+            compared = (
+                _compared([arm[name] for arm in numbers], self._levels(name), unlisted) if self.by else {}
+            )
             self.variables[name] = {"type": column["type"], "overall": column, "groups": parts, **compared}
 
     def __getitem__(self, column: str) -> Column:
@@ -87,7 +94,7 @@ class Table1(Result):
 
     def _figures(self) -> dict[str, Any]:
         names = ("rows", "parties", "by", "groups", "variables", "withheld", "rounded")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names + ("people", "group_people") * bool(self._people)}
 
     def _parts(self) -> Iterator[tuple[str, list[Column], list[str] | None, list[Cell]]]:
         for name, variable in self.variables.items():
@@ -100,6 +107,7 @@ class Table1(Result):
 
     def _grids(self) -> list[Grid]:
         rows: list[list[Cell]] = [["n", "", self._rows, *self._sizes, *self._others]]
+        rows += [["people", "", self._people[-1], *self._people[:-1], *self._others]] if self._people else []
         for name, columns, levels, tests in self._parts():
             lines: list[list[Cell]] = []
             if levels is None:
@@ -108,7 +116,7 @@ class Table1(Result):
                     ("median [IQR]", "{} [{}, {}]", _OF_SCALE[4:]),
                 ):
                     lines.append(
-                        [title, *(_filled(form, *(cell_of(c, key) for key in keys)) for c in columns)]
+                        [title, *(_filled(form, *(timed_cell(c, key) for key in keys)) for c in columns)]
                     )
             elif len(levels) > _MAX_LEVELS:
                 lines.append(["(levels)", *(cell_of(c, "categories") for c in columns)])
@@ -124,7 +132,7 @@ class Table1(Result):
             for at, line in enumerate(lines):
                 rows.append(["", *line, *self._others] if at else [name, *line, *self._others, *tests])
         heads = ["", "", *self._heads, *(["SMD", "p"] if self.by else [])]
-        title, notes = rows_from(self._rows, self.parties), []
+        title, notes = rows_from(self._all, self.parties), []
         if self.by:
             title += f", by {', '.join(self.by)}"
             means = "Welch's t-test" if len(self.groups) == 2 else "one-way ANOVA"
@@ -141,6 +149,8 @@ class Table1(Result):
         """A row for each figure."""
         blank = [None] * 2 * bool(self.by)
         rows: list[list[Cell]] = [["", "rows", "", self._rows, *self._sizes, *self._others, *blank]]
+        if self._people:
+            rows.append(["", "people", "", self._people[-1], *self._people[:-1], *self._others, *blank])
         for name, columns, levels, tests in self._parts():
             last = [*self._others, *tests]
             for key in _OF_SCALE if levels is None else _OF_SCALE[:2]:

@@ -64,4 +64,4 @@ class Univar(Request[Summaries, Values | Groups[Values]]):
             figures[[OF_SCALE.index("max")]].where(~scale, Figures(0)),
             Figures.of_cells([*modes[0], *modes[1]]).reshape(2, -1),
         ]
-        return Values.of(Figures.joined(rows), _ROWS, reply.columns, reply.provenance)
+        return Values.of(Figures.joined(rows), _ROWS, reply.columns, reply.provenance, {})

@@ -1,7 +1,8 @@
 """Results that are numbers: numpy arrays and scalars that know their marks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from unpooled.protocol.figures import Cell, Figures, Rounded, cell_of, marked, marks_of, value_of
 from unpooled.protocol.replies import Provenance
+from unpooled.protocol.types import DATED, statistic_as
 from unpooled.render.grid import Grid
 from unpooled.render.result import Result, pandas
 
@@ -21,17 +23,26 @@ class Values(np.ndarray[Any, np.dtype[Any]], Result):
 
     columns: Sequence[str] = ()  # none for a figure per row
     statistics: Sequence[str] = ()
+    timed: Mapping[str, str] = MappingProxyType(
+        {}
+    )  # a date is days since 1970 here, and text in every other form
     withheld: dict[str, dict[str, str]]  # by column, then statistic
     rounded: dict[str, list[str]]  # by column
 
     @classmethod
     def of(
-        cls, figures: Figures, statistics: Sequence[str], columns: Sequence[str], provenance: Provenance
+        cls,
+        figures: Figures,
+        statistics: Sequence[str],
+        columns: Sequence[str],
+        provenance: Provenance,
+        timed: Mapping[str, str],
     ) -> Self:
         """`figures` has a row for each statistic, or is flat."""
         counts = list(statistics) == ["count"] and not figures.withheld.any()
         values = (figures.values.astype(np.int64) if counts else figures.values).view(cls)
         values.statistics, values.columns, values.provenance = statistics, columns, provenance
+        values.timed = dict(timed)
         table = figures.reshape(len(statistics), -1)
         for at in np.flatnonzero(~table.exact.all(axis=0)).tolist() if columns else ():
             for kind, found in marks_of(zip(statistics, table[:, at].cells(), strict=True)).items():
@@ -87,7 +98,10 @@ class Values(np.ndarray[Any, np.dtype[Any]], Result):
             return {"".join(self.statistics) or "values": [None if v != v else v for v in self.tolist()]}
         rows = np.atleast_2d(np.asarray(self)).T.tolist()
         columns = {
-            name: {key: None if v != v else v for key, v in zip(self.statistics, row, strict=True)}
+            name: {
+                key: None if v != v else statistic_as(self.timed.get(name, ""), key, v)
+                for key, v in zip(self.statistics, row, strict=True)
+            }
             | {"withheld": self.withheld.get(name, {}), "rounded": self.rounded.get(name, [])}
             for name, row in zip(self.columns, rows, strict=True)
         }
@@ -96,9 +110,14 @@ class Values(np.ndarray[Any, np.dtype[Any]], Result):
     def _frame(self) -> Any:
         """A Series or, for a matrix, a DataFrame with a row for each statistic."""
         values, columns, names = np.asarray(self), self.columns or None, self.statistics or None
+        if columns and names and {*self.timed.values()} & {*DATED}:
+            found = self._figures()["columns"]
+            values = np.array(
+                [[found[column][name] for column in columns] for name in names], object
+            ).reshape(self.shape)
         if self.ndim == 1:
             return pandas().Series(values, index=columns, name=names and names[0])
-        return pandas().DataFrame(values, index=names, columns=columns)
+        return pandas().DataFrame(values, index=names, columns=columns).infer_objects()
 
     def _grids(self) -> list[Grid]:
         if not self.columns:

@@ -23,6 +23,7 @@ class Ensemble(Reply):
     """Trained trees. A leaf has the feature -1, and its value as its condition."""
 
     rows: Figures
+    people: Figures | None
     features: list[str]
     numbers: list[int] | None  # the features' numbers in the model, where the columns have no names
     width: int  # of the matrix that the model reads

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from unpooled.cli.flags import flag, settings_flags, with_flags
+from unpooled.cli.spellings import names
 from unpooled.client.local import LOCAL_SETTINGS, local
 from unpooled.protocol.errors import UsageError
+from unpooled.protocol.views import View
 from unpooled.render.grid import Grid, plain
 from unpooled.render.result import Result
 from unpooled.render.terminal import printable
@@ -27,10 +30,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Format = Literal["table", "json", "csv", "markdown"]
 _FILES = "With files, which start a federation on this machine"
+_VIEW = "A view, which each party makes in this order"
 _FOR_FILES = {
     "split": (
         Literal["rows", "columns", "blocks"],
         "How the table is split among the files; by rows unless set.",
+    ),
+    "person": (str, "The column with each person's id."),
+    "table": (
+        list[str],
+        "NAME=FILE,FILE,...: another dataset, with a file for each party. Repeat it for more.",
     ),
     "policy": (str, "open unless set, strict, or a TOML file."),
     "tls": (bool, "Use throwaway certificates, as a federation between machines would."),
@@ -50,6 +59,9 @@ analysis_flags = with_flags(
     flag(
         "stats", bool, "Show each operation's count, time, rounds and bytes on standard error.", "Parameters"
     ),
+    flag("sql", str, "Ask about the result of this SELECT. The files are the table `data`.", _VIEW),
+    flag("derive", list[str], "NAME=EXPRESSION, in SQL: a column to add. Repeat it for more.", _VIEW),
+    flag("filter", list[str], "Only the rows that meet this condition, in SQL. Repeat it for more.", _VIEW),
     *(flag(name, kind, help, _FILES) for name, (kind, help) in _FOR_FILES.items()),
     *settings_flags(ClientSettings),
 )
@@ -62,6 +74,17 @@ def writable(out: Path, files: Sequence[Path]) -> None:
         raise UsageError(f"--out: {out} is one of the data files")
 
 
+def _view(sql: str | None, derived: list[str], filters: list[str]) -> View | None:
+    view = View() if sql is None else View.of_query(sql)
+    for text in derived:
+        if not (found := re.fullmatch(r"\s*([^=<>!]+?)\s*=(.+)", text, re.S)):
+            raise UsageError(f"--derive {text}: expected NAME=EXPRESSION")
+        view = view.then(found[2], column=found[1])
+    for condition in filters:
+        view = view.then(condition)
+    return view if view.sql or view.steps else None
+
+
 def ask(
     files: Sequence[Path],
     options: Mapping[str, Any],
@@ -71,27 +94,38 @@ def ask(
     """Of the running federation's `--dataset`, or of the files. `more_files` are served beside those."""
     given = {name: value for name, value in options.items() if value is not None}
     name, stats = given.pop("dataset", None), given.pop("stats", False)
-    if bool(files) == bool(name):
+    view = _view(given.pop("sql", None), given.pop("derive", []), given.pop("filter", []))
+    served: dict[str, Any] = {"data": files} if files else {}
+    for text in given.pop("table", []):
+        if not (found := re.fullmatch("([^=]+)=(.+)", text)) or found[1] in served:
+            raise UsageError(f"--table {text}: expected a new NAME=FILE,FILE,...")
+        served[found[1]] = names(found[2])
+    if view and view.sql and not name and not files:
+        name = None if served else view.tables[0]
+    if bool(served) == bool(name) or not (files or name or (view and view.sql)):
         raise UsageError("name either the files, one for each party, or the running federation's --dataset")
     if (
         misplaced := given.keys() - {*_FOR_FILES, *LOCAL_SETTINGS}
-        if files
+        if served
         else given.keys() & _FOR_FILES.keys()
     ):
         where = (
-            "goes with --dataset" if files else "goes with files; in a running federation each party sets it"
+            "goes with --dataset" if served else "goes with files; in a running federation each party sets it"
         )
         raise UsageError(f"--{min(misplaced).replace('_', '-')} {where}")
 
     async def main(progress: "OnProgress | None") -> T:
-        if files:
-            opened = local({"data": files, **(more_files or {})}, progress=progress, **given)
+        if served:
+            opened = local({**served, **(more_files or {})}, progress=progress, **given)
         else:
             from unpooled.client.federation import connect
 
             opened = connect(progress=progress, **given)
         async with opened as federation:
-            result = await question(await federation.dataset(name or "data"))
+            from unpooled.client.dataset import Dataset
+
+            asked = view.tables[0] if view and view.sql else (await federation.dataset(name or "data")).name
+            result = await question(Dataset(federation, asked, view))
             if stats:
                 print(_costs(federation.stats).text(), end="\n\n", file=sys.stderr)
             return result

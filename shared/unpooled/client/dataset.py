@@ -10,6 +10,7 @@ from unpooled.analyses.boost import Boost
 from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.crosstab import Crosstab
 from unpooled.analyses.describe import Describe
+from unpooled.analyses.flow import Flow
 from unpooled.analyses.glm import Glm
 from unpooled.analyses.groups import Groups
 from unpooled.analyses.histogram import Histogram
@@ -22,13 +23,14 @@ from unpooled.analyses.values import Count, Number, Scalar, Values
 from unpooled.protocol.errors import LimitError, UsageError
 from unpooled.protocol.requests import Request
 from unpooled.protocol.terms import Variables, Where
+from unpooled.protocol.views import View
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Asker(Protocol):
-    async def ask(self, dataset: str, request: Request[Any, T]) -> T: ...
+    async def ask(self, dataset: "Dataset", request: Request[Any, T]) -> T: ...
 
 
 def _method(
@@ -38,7 +40,7 @@ def _method(
     request = cast(type[Request[Any, T]], kind)
 
     async def method(self: "Dataset", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return await self.federation.ask(self.name, request.of(*arguments, **keywords))
+        return await self.federation.ask(self, request.of(*arguments, **keywords))
 
     Parameter = inspect.Parameter
     parameters = [Parameter("self", Parameter.POSITIONAL_ONLY)]
@@ -78,13 +80,27 @@ class Dataset:
     the conditions. With `by`, a statistic comes as `Groups` of what it would be without.
     """
 
-    def __init__(self, federation: Asker, name: str) -> None:
-        self.federation, self.name = federation, name
+    def __init__(self, federation: Asker, name: str, view: View | None = None) -> None:
+        self.federation, self.name, self.view = federation, name, view
 
     def __repr__(self) -> str:
-        return f"Dataset({self.name!r})"
+        view = self.view or View()
+        steps = (f".derive({s.column}={s.sql!r})" if s.column else f".filter({s.sql!r})" for s in view.steps)
+        return (f"sql({view.sql!r})" if view.sql else f"Dataset({self.name!r})") + "".join(steps)
+
+    def filter(self, condition: str, label: str | None = None) -> "Dataset":
+        """The rows that meet a condition in SQL. `label` names it in `flow`. Nothing is asked yet."""
+        return Dataset(self.federation, self.name, (self.view or View()).then(condition, label=label))
+
+    def derive(self, /, **columns: str) -> "Dataset":
+        """With these columns added or replaced. Each is an expression in SQL, and may use those before it."""
+        view = self.view or View()
+        for name, value in columns.items():
+            view = view.then(value, column=name)
+        return Dataset(self.federation, self.name, view if columns else self.view)
 
     schema = _method(Schema)
+    flow = _method(Flow)
     describe = _method(Describe)
     quantile = _method(Quantile)
     univar = _method(Univar)
@@ -115,10 +131,10 @@ class Dataset:
         if axis not in (None, 0, 1):
             raise UsageError(f"axis must be None, 0 or 1, not {axis!r}")
         if axis != 1:
-            return await self.federation.ask(self.name, Aggregate.of(statistic, axis, **options))
+            return await self.federation.ask(self, Aggregate.of(statistic, axis, **options))
         if options.pop("by", None):
             raise UsageError("`by` does not go with a figure per row")
-        return await self.federation.ask(self.name, PerRow.of(statistic, **options))
+        return await self.federation.ask(self, PerRow.of(statistic, **options))
 
     async def report(
         self,
@@ -136,7 +152,7 @@ class Dataset:
             raise LimitError(
                 f"{count:,} columns are past a report's limit of {MAX_COLUMNS}; name the columns to use"
             )
-        table = await self.federation.ask(self.name, asked)
+        table = await self.federation.ask(self, asked)
         if not (scale := [name for name, found in table.variables.items() if found["type"] == "scale"]):
             return Report(title, table, None, None)
         histograms = await self.histogram(columns=scale, where=where, waive=waive)

@@ -17,6 +17,7 @@ from unpooled.protocol.errors import DataError, LimitError, LinkError, PeerError
 from unpooled.protocol.messages import Answer, Ask, Progress, Signed, Status
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import OnProgress, Question, Request
+from unpooled.protocol.views import View
 from unpooled.render.result import Result
 from unpooled.security.envelopes import Recipient, open_answer
 from unpooled.security.identity import Credentials
@@ -83,13 +84,18 @@ class Federation:
             )
         return Dataset(self, name)
 
-    async def ask(self, dataset: str, request: Request[R, T]) -> T:
+    def sql(self, query: str) -> Dataset:
+        """The result of a SELECT that each party runs on its own datasets. Nothing is asked yet."""
+        view = View.of_query(query)
+        return Dataset(self, view.tables[0], view)
+
+    async def ask(self, dataset: Dataset, request: Request[R, T]) -> T:
         for _ in range(request.attempts - 1):
             with suppress(PeerError):
                 return await self._ask_once(dataset, request)
         return await self._ask_once(dataset, request)
 
-    async def _ask_once(self, dataset: str, request: Request[R, T]) -> T:
+    async def _ask_once(self, dataset: Dataset, request: Request[R, T]) -> T:
         start, progress = time.perf_counter(), request.progress or self._progress
         text, answer, whole = await self._persist(lambda line: self._send(line, dataset, request, progress))
 
@@ -111,11 +117,12 @@ class Federation:
             cost.bytes_by_party.update(dict(zip(answer.parties, answer.bytes_by_party, strict=True)))
 
     async def _send(
-        self, line: Line, dataset: str, request: Request[Any, Any], progress: OnProgress
+        self, line: Line, dataset: Dataset, request: Request[Any, Any], progress: OnProgress
     ) -> tuple[str, Answer, memoryview]:
         text = Question(
             kind=request.kind,
-            dataset=dataset,
+            dataset=dataset.name,
+            view=dataset.view,
             parameters=request.parameters(),
             reply_key=self._recipient.public_key,
             nonce=secrets.token_hex(16),

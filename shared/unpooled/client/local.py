@@ -99,12 +99,14 @@ async def local(
     *,
     split: Literal["rows", "columns", "blocks"] = "rows",
     parties: Sequence[str] | None = None,
+    person: str | None = None,
     tls: bool = False,
     progress: "OnProgress | None" = None,
     **settings: Any,
 ) -> AsyncIterator["Federation"]:
     """Serve each dataset's paths or data frames, one per party, for as long as the block runs.
 
+    `person` names the column with each person's id, in every dataset whose TOML file does not.
     The settings are `policy` (here `open` unless set), `timeout`, `cache_dir`, `memory_limit`, `threads`
     and `dask_scheduler`. Only this process can ask. With `tls`, the members also have certificates.
     """
@@ -116,7 +118,7 @@ async def local(
         raise UsageError(f"split must be rows, columns or blocks, not {split!r}")
     inherited = {name: os.environ.get(f"FEDERATED_{name.upper()}") or None for name in LOCAL_SETTINGS}
     given = [*inherited.items(), *settings.items()]
-    common = {"policy": "open", "split": split} | {
+    common = {"policy": "open", "split": split, "person": person or None} | {
         name: str(value) for name, value in given if value is not None
     }
     with tempfile.TemporaryDirectory(prefix="unpooled-", ignore_cleanup_errors=True) as folder:

@@ -1,4 +1,4 @@
-"""What all requests share. They are a closed set of typed messages, with no code or row numbers.
+"""What all requests share. They are a closed set of typed messages, with no code but a view's SQL.
 
 A request's fields are the one statement of its parameters: the `Dataset` method, the command's flags and
 the message all come from them. A field with a description gets a flag.
@@ -26,6 +26,7 @@ from unpooled.protocol.terms import (
     condition_fields,
     term_fields,
 )
+from unpooled.protocol.views import View
 
 R = TypeVar("R", bound=Reply)
 T = TypeVar("T")
@@ -189,6 +190,7 @@ class Question(Model):
 
     kind: str = Field(max_length=64)
     dataset: Name
+    view: View | None = None
     parameters: dict[str, Any]
     reply_key: bytes = Field(min_length=32, max_length=32)  # the answer is sealed to it
     nonce: str = Field(max_length=64)

@@ -199,6 +199,7 @@ def text_of(cell: Cell, form: str = "") -> str:
     return ROUNDED_SIGN * isinstance(cell, Rounded) + text
 
 
-def rows_from(rows: Cell, parties: Sequence[str]) -> str:
-    count = "A withheld number of" if isinstance(rows, Withheld) else text_of(rows, ",")
-    return f"{count} rows from {', '.join(parties)}"
+def rows_from(sizes: Mapping[str, Cell], parties: Sequence[str]) -> str:
+    count = "A withheld number of" if isinstance(sizes["rows"], Withheld) else text_of(sizes["rows"], ",")
+    people = "" if value_of(sizes.get("people")) is None else f" of {text_of(sizes['people'], ',')} people"
+    return f"{count} rows{people} from {', '.join(parties)}"

@@ -74,14 +74,14 @@ class Levels:
         order = np.argsort(self.levels, kind="stable")
         return order, self.levels[order].searchsorted(self.starts)
 
-    def cells_of(self, column: int) -> tuple[Integers, Integers, Integers]:
+    def cells_of(self, column: int, counts: Integers) -> tuple[Integers, Integers, Integers]:
         """The part, level and count of each cell of a column. Its levels are numbered from 0."""
         order, starts = self._by_column
         cells = order[starts[column] : starts[column + 1]]
         return (
             self.runs[cells] // self.values.width,
             self.levels[cells] - self.starts[column],
-            self.counts[cells],
+            counts[cells],
         )
 
     def held_of(self, column: int) -> tuple[Floats, Integers]:

@@ -22,6 +22,7 @@ from unpooled_worker.aggregates.sides import SIDE_SUMS, Sides, side_sums
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
 from unpooled_worker.pages import Page
+from unpooled_worker.tables.people import People
 from unpooled_worker.tables.row_keys import short_keys
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.schema import ABSENT
@@ -63,6 +64,12 @@ def _page_keys(page: Page, slots: list[int]) -> Floats:
         present, rows = np.isfinite(chunk).astype(float), chunk.shape[1]
         sums, keys = sums + (present * keys[:rows]) @ present.T, keys[rows:]
     return sums
+
+
+def _page_pairs(page: Page, slots: list[int]) -> Iterator[Flags]:
+    """The rows that have both columns of each pair, and then those that lack one."""
+    present = np.array([np.isfinite(page.column(slot)) for slot in slots])
+    return (present & own ^ lacking for lacking in (False, True) for own in present)
 
 
 def _page_cells(page: Page, slots: list[int], two: Flags, means: Floats, spreads: Floats) -> Floats:
@@ -122,7 +129,7 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
         split[two] = least_count(split[two], *sides.differing(profile.few_levels) * ~two)
         shares[:, two] = sides.shares().max(axis=1) * ~two
         corners = least_count(first - out, first.T - out, both - first - first.T + out) * np.outer(two, two)
-        least = least_count(out, split, split.T, corners).ravel()
+        least = rows.fewest_people(least_count(out, split, split.T, corners).ravel())
         return Basis(least, least, np.maximum(shares, shares.swapaxes(1, 2)).reshape(2, -1))
 
     @np.errstate(all="ignore")
@@ -130,13 +137,17 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
         own = sum(rows.map(_page_influence, slots, moments.mean, moments.std), none)
         second, eighth = pooled_floats(table.pool, (own + own.swapaxes(1, 2)) / 2)
         scale = (1 if request.correlation else np.outer(moments.std, moments.std)) / both
-        return (np.sqrt(second) * scale).ravel(), (eighth_root(eighth) * scale).ravel()
+        return (np.sqrt(second) * scale).ravel(), (eighth_root(eighth) * scale).ravel() * rows.most_rows()
 
     alone = both.diagonal()[:, None] - both
     nearby = least_count(alone, alone.T, rows.count - both - alone - alone.T).ravel()
-    counts = release.counts(rows, Counts(both.ravel(), rows.count, keys, nearby))[0]
+    people = np.array([both.ravel(), rows.count - both.ravel()])
+    if table.agreed.repeats and table.limits.keyed and width:
+        people = People(rows).having((2 * width, width), _page_pairs, slots).reshape(2, -1)
+        nearby = rows.fewest_people(nearby)
+    counts = release.counts(rows, Counts(both.ravel(), rows.count, keys, people, nearby))[0]
     pairs = np.indices((width, width)).reshape(2, -1)
-    found = Estimates(values.ravel(), both.ravel(), rows, counts, profile, columns, pairs, basis, influence)
+    found = Estimates(values.ravel(), people[0], rows, counts, profile, columns, pairs, basis, influence)
     figures = release.estimates(found)
     return Pairs(
         columns=[table.columns.names[column] for column in columns.tolist()],

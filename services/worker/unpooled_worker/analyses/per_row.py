@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.analyses.aggregate import PerRow, PerRowReply
+from unpooled.protocol.errors import UsageError
 from unpooled.protocol.messages import Operation
 from unpooled_worker.aggregates.sorted_scan import flipped
 from unpooled_worker.arrays import Floats, Integers
@@ -151,6 +152,10 @@ class _Folder:
 
 @np.errstate(all="ignore")
 def compute(request: PerRow, table: Table, release: Release) -> PerRowReply:
+    if table.agreed.personal:
+        raise UsageError(
+            "with `person`, rows are kept by person and not in order, so there is no figure per row"
+        )
     columns = table.require_open(table.columns.numeric(request.columns))
     rows = Rows.of(table, columns)
     slots = rows.slots[columns]

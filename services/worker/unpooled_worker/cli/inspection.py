@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from unpooled.protocol.errors import DataError
+from unpooled.protocol.types import DATED, duration_text
 from unpooled.render.terminal import printable
 
 if TYPE_CHECKING:
@@ -18,11 +20,12 @@ def inspect(
     /,
     *,
     split: Literal["rows", "columns", "blocks"] = "rows",
+    person: str | None = None,
     format: Literal["table", "json"] = "table",
 ) -> None:
     """Show how a file is understood: its layout, and each column's type, count and range.
 
-    It reads the whole file, so it finds a fault in any line. Nothing is stored or sent.
+    It reads the whole file, so it finds a fault in any line. Nothing is kept or sent.
 
     Parameters
     ----------
@@ -30,6 +33,8 @@ def inspect(
         A data file, a folder, a glob, or a TOML file that describes one.
     split
         How the dataset is split among the parties. A row of empty cells is skipped only in a split by rows.
+    person
+        The column with each person's id.
     format
         A table for people, or JSON with every column.
     """
@@ -38,9 +43,9 @@ def inspect(
     from rich.progress import Progress
 
     from unpooled_worker.sources import Source
-    from unpooled_worker.sources.survey import survey
+    from unpooled_worker.tables.survey import survey
 
-    source = Source.at(file, split)
+    source = Source.at(file, split, person)
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("Reading", total=1)
@@ -49,17 +54,24 @@ def inspect(
         print(json.dumps(report, indent=2))
     else:
         _show(Console(markup=False, highlight=False, emoji=False), report)
+    _raise_fault(report)
+
+
+def _raise_fault(report: dict[str, Any]) -> None:
+    if faulty := [column for column in report["columns"].values() if "fault" in column]:
+        raise DataError(faulty[0]["fault"], faulty[0]["private"])
 
 
 def check_data(given: dict[str, Any]) -> str:
     """For `unpooled doctor`: read every dataset that a worker with these settings would serve."""
     from unpooled_worker.service.settings import WorkerSettings
     from unpooled_worker.sources import Source
-    from unpooled_worker.sources.survey import survey
+    from unpooled_worker.tables.survey import survey
 
     settings, sizes = WorkerSettings.load(**given), []
     for name, path in settings.data.items():
-        report = survey(Source.at(path, settings.split), settings.threads, lambda _: None)
+        report = survey(Source.at(path, settings.split, settings.person), settings.threads, lambda _: None)
+        _raise_fault(report)
         rows, columns = _counted(report["rows"], "row"), _counted(len(report["columns"]), "column")
         sizes.append(f"{name} has {rows} and {columns}")
     return "; ".join(sizes)
@@ -70,7 +82,8 @@ def _show(console: "Console", report: dict[str, Any]) -> None:
     from rich.table import Table
 
     columns = report["columns"]
-    size = f"{_counted(report['rows'], 'row')}, {_counted(len(columns), 'column')}"
+    people = f" of {report['people']:,} people" if "people" in report else ""
+    size = f"{_counted(report['rows'], 'row')}{people}, {_counted(len(columns), 'column')}"
     console.print(printable(f"{report['source']}: {size}"), style="bold")
     notes = Table.grid(padding=(0, 2))
     notes.add_column(style="dim")
@@ -88,11 +101,21 @@ def _show(console: "Console", report: dict[str, Any]) -> None:
     table.add_column("values", overflow="fold")
     for name, column in list(columns.items())[:_MAX_SHOWN_COLUMNS]:
         counts = f"{column['count']:,}", f"{column['missing']:,}"
-        table.add_row(printable(name), column["type"] or "", *counts, printable(_values(column)))
+        kind = "person" if name.casefold() == report.get("person", "").casefold() else column["type"] or ""
+        values = "; ".join(filter(None, [_values(column), column.get("label")]))
+        table.add_row(printable(name), kind, *(("", "") if "fault" in column else counts), printable(values))
     console.print()
     console.print(table)
     if len(columns) > _MAX_SHOWN_COLUMNS:
         console.print(f"and {_counted(len(columns) - _MAX_SHOWN_COLUMNS, 'more column')}; see --format json")
+    for name in report.get("repeated_ids", ())[:3]:
+        console.print(
+            printable(
+                f"{name} looks like an id that several rows share. If it says who each person is, state "
+                f"person = {json.dumps(name, ensure_ascii=False)} in a TOML file; "
+                "if each row is one person, person = false."
+            )
+        )
 
 
 def _counted(count: int, noun: str) -> str:
@@ -100,8 +123,14 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _values(column: dict[str, Any]) -> str:
+    if "fault" in column:
+        return f"{column['fault']} ({column['private']})".removesuffix(" ()")
     if not column["count"]:
         return "none"
+    if column["value_type"] in DATED:
+        return f"{column['min']} to {column['max']}"
+    if column["value_type"] == "duration":
+        return f"{duration_text(float(column['min']))} to {duration_text(float(column['max']))}"
     if column["holds"] == "numbers":
         return f"{float(column['min']):.7g} to {float(column['max']):.7g}"
     if column["categories"] is None:

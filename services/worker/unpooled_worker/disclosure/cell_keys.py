@@ -94,15 +94,24 @@ def table_draws(
 
     counts = np.concatenate([table.counts.ravel() for table in tables])
     parts = np.split(
-        count_draws(guard, grouping.rows, counts, own_keys), np.cumsum([t.counts.size for t in tables])
+        count_draws(
+            guard, grouping.rows, counts, np.concatenate([table.people.ravel() for table in tables]), own_keys
+        ),
+        np.cumsum([t.counts.size for t in tables]),
     )
     return [part.reshape(table.counts.shape) for part, table in zip(parts, tables, strict=False)]
 
 
-def count_draws(guard: Guard, rows: Rows, counts: Integers, own_keys: Callable[[], Integers]) -> Floats:
+def count_draws(
+    guard: Guard, rows: Rows, counts: Integers, people: Integers, own_keys: Callable[[], Integers]
+) -> Floats:
     """No key of a few people is pooled, since another party could test a guess at their rows against it."""
     keys = np.zeros_like(counts)
-    keyed = (counts >= max(guard.rules.least, 1)) & (counts != rows.table.agreed.rows) & (not guard.waived)
+    keyed = (
+        (np.minimum(counts, people) >= max(guard.rules.least, 1))
+        & (counts != rows.table.agreed.rows)
+        & (not guard.waived)
+    )
     if keyed.any():
         keys[keyed] = rows.table.column_pool.sum(own_keys()[keyed])
     return guard.draws(keys, counts)

@@ -13,7 +13,7 @@ from unpooled_worker.aggregates.bins import count_below, inclusive
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.coding import Coder
-from unpooled_worker.tables.grouping import Grouping
+from unpooled_worker.tables.grouping import Grouping, level_coder
 
 from .cell_keys import table_draws
 from .counts import COUNT, LEVELS, MISSING, ROWS, CountTable, show_all
@@ -33,14 +33,16 @@ class GuardedColumns(ExactColumns):
         self, guard: Guard, grouping: Grouping, profile: Profile, columns: Integers, nominal: Flags
     ) -> None:
         super().__init__(grouping, profile, columns, nominal)
-        self.guard, self.risks = guard, Risks(guard, grouping, profile)
+        self.guard, self.risks = guard, Risks(guard, grouping, profile, columns)
         self._shown: dict[int, Figures] = {}  # the columns' tables of counts, once one is needed
 
     def _table(
-        self, column: int, levels: Integers, unlisted: Flags, round_levels: bool = False
+        self, column: int, levels: Integers, people: Integers, unlisted: Flags, round_levels: bool = False
     ) -> CountTable:
-        totals = self.grouping.sizes, self.n[column :: self.width], self.profile.missing[column :: self.width]
-        return CountTable(np.column_stack([*totals, levels]), unlisted, round_levels)
+        runs, risks = slice(column, None, self.width), self.risks
+        counts = np.column_stack([self.grouping.sizes, self.n[runs], self.profile.missing[runs], levels])
+        behind = self.grouping.people, risks.people[runs], risks.people_missing[runs], people
+        return CountTable(counts, unlisted, round_levels, np.column_stack(behind) if risks.counter else None)
 
     def _level_table(self, column: int, listed: Flags) -> tuple[CountTable, Coder]:
         levels = self.profile.levels
@@ -49,34 +51,37 @@ class GuardedColumns(ExactColumns):
             raise LimitError(
                 f"groups times levels is past the limit of {_MAX_CELLS:,} under a policy with rules"
             )
-        (part, level, counts), cells = (
-            levels.cells_of(column),
-            np.zeros((self.risks.parts, len(listed)), np.int64),
-        )
-        cells[part, level] = counts
-        return self._table(column, cells, ~listed), Coder.listing(
-            max(len(listed), 1) + 1, *levels.held_of(column), 0
-        )
+        cells = np.zeros((2, self.risks.parts, len(listed)), np.int64)
+        for table, counts in zip(cells, (levels.counts, self.risks.cell_people), strict=True):
+            part, level, own = levels.cells_of(column, counts)
+            table[part, level] = own
+        return self._table(column, cells[0], cells[1], ~listed), level_coder(levels, column)
 
     def _show(self, tables: dict[int, tuple[CountTable, Coder]]) -> dict[int, Figures]:
-        every = [CountTable.of_sizes(self.grouping.sizes), *(table for table, _ in tables.values())]
+        every = [
+            CountTable.of_sizes(self.grouping.sizes, self.grouping.people),
+            *(table for table, _ in tables.values()),
+        ]
         draws = [np.zeros(table.counts.shape) for table in every]
-        if self.guard.overview or any(t.round_levels or self.guard.small(t.counts).any() for t in every):
+        if self.guard.overview or any(t.round_levels or self.guard.small(t.people).any() for t in every):
             coders = [(int(self.columns[column]), coder) for column, (_, coder) in tables.items()]
             draws = table_draws(self.guard, self.grouping, every, coders)
         return dict(zip([_SIZES, *tables], show_all(self.guard, every, draws), strict=True))
 
     def _tables(self) -> dict[int, Figures]:
         if not self._shown:
-            small, no_levels = (
-                self.guard.small,
-                (np.zeros((self.risks.parts, 0), np.int64), np.zeros(0, np.bool_)),
-            )
+            small, none = self.guard.small, np.zeros((self.risks.parts, 0), np.int64)
             touched = (
-                self.risks.counts_rounded | small(self.n) | small(self.profile.missing) | self.guard.overview
+                self.risks.counts_rounded
+                | small(self.risks.people)
+                | small(self.risks.people_missing)
+                | self.guard.overview
             )
             columns = np.flatnonzero(self.risks.by_part(touched).any(axis=0)).tolist()
-            tables = {column: (self._table(column, *no_levels), Coder.cutting([])) for column in columns}
+            tables = {
+                column: (self._table(column, none, none, np.zeros(0, np.bool_)), Coder.cutting([]))
+                for column in columns
+            }
             if self.nominal.any():
                 listed, counted = self.listed_levels(), np.flatnonzero(self.nominal & ~self.too_many_levels())
                 tables |= {column: self._level_table(column, listed) for column in counted.tolist()}
@@ -171,14 +176,19 @@ class GuardedColumns(ExactColumns):
             edges, marks = self._spanning_edges(form, marks)
         drawn = ~marks.withheld & (self.numbers | (not isinstance(form, int)))
         tables, edges = {}, [its if flag else its[:0] for its, flag in zip(edges, drawn, strict=True)]
+        counts, fewest = [], self.guard.rules.tail * -(-self.n // np.maximum(self.risks.people, 1))
         for at, below in enumerate(count_below(self.profile, edges)):
-            kept = _filled(below, self.n[at], self.guard.rules.tail) if form == 0 else slice(None)
-            edges[at], counts = edges[at][kept], np.diff([0, *below[kept], self.n[at]])[None]
-            if drawn[at]:
-                # Between empty bins, a small one would show where those few people's values lie.
-                hidden = (counts[0] == 0) & self.guard.small(counts).any()
-                table = self._table(at, counts, hidden, bool(self.risks.rare_level[at]))
-                tables[at] = table, Coder.cutting(edges[at])
+            kept = _filled(below, self.n[at], fewest[at]) if form == 0 else slice(None)
+            edges[at] = edges[at][kept]
+            counts.append(np.diff([0, *below[kept], self.n[at]])[None])
+        coders, people = [*map(Coder.cutting, edges)], counts
+        if counter := self.risks.counter:
+            people = [its[:, :-2] for its in counter.by_code([*zip(self.risks.slots, coders, strict=True)])]
+        for at in np.flatnonzero(drawn).tolist():
+            # Between empty bins, a small one would show where those few people's values lie.
+            hidden = (counts[at][0] == 0) & self.guard.small(people[at]).any()
+            table = self._table(at, counts[at], people[at], hidden, bool(self.risks.rare_level[at]))
+            tables[at] = table, coders[at]
         shown, found = self._show(tables), []
         for at, mark in enumerate(marks.cells()):
             if at not in tables:

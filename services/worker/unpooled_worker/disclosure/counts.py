@@ -48,23 +48,29 @@ class CountTable:
     counts: Integers
     unlisted: Flags = field(default_factory=lambda: np.zeros(0, np.bool_))  # by level: its label is withheld
     round_levels: bool = False  # for a reason outside this table
+    behind: Integers | None = None  # the people in each cell, if anyone has several rows
 
     @classmethod
-    def of_sizes(cls, sizes: Integers) -> "CountTable":
-        return cls(np.array([sizes, sizes, 0 * sizes]).T)
+    def of_sizes(cls, sizes: Integers, people: Integers | None = None) -> "CountTable":
+        behind = None if people is None else np.array([people, people, 0 * people]).T
+        return cls(np.array([sizes, sizes, 0 * sizes]).T, behind=behind)
+
+    @property
+    def people(self) -> Integers:
+        return self.counts if self.behind is None else self.behind
 
     def _wholly_withheld(self, guard: Guard) -> Flags:
         """Zeros too: the cells of a few people, and of a level that has no label."""
-        small, withheld = guard.small(self.counts), np.zeros(self.counts.shape, np.bool_)
+        small, withheld = guard.small(self.people), np.zeros(self.counts.shape, np.bool_)
         withheld[:, COUNT:] = small[:, [ROWS]]
         withheld[:, LEVELS:] |= small[:, [COUNT]] | self.unlisted
         return withheld
 
     def _to_round(self, guard: Guard) -> Flags:
-        counts, rounded = self.counts, np.zeros(self.counts.shape, np.bool_)
-        rounded[:-1, ROWS] = guard.small(counts[:-1, ROWS]).any()
-        rounded[:, COUNT:] = totals_rounded(guard, counts[:, ROWS], counts[:, [COUNT]], counts[:, [MISSING]])
-        rare = beside(guard.small(counts[:, LEVELS:]).sum(axis=1)[:, None] > 0) | self.round_levels
+        counts, people, rounded = self.counts, self.people, np.zeros(self.counts.shape, np.bool_)
+        rounded[:-1, ROWS] = guard.small(people[:-1, ROWS]).any()
+        rounded[:, COUNT:] = totals_rounded(guard, people[:, ROWS], people[:, [COUNT]], people[:, [MISSING]])
+        rare = beside(guard.small(people[:, LEVELS:]).sum(axis=1)[:, None] > 0) | self.round_levels
         rounded[:, LEVELS:] |= rare & ((counts[:, LEVELS:] != counts[:, [COUNT]]) | self.unlisted.any())
         return rounded
 
@@ -74,7 +80,7 @@ class CountTable:
         All the rows are settled before the groups, so they come out the same whatever the groups are.
         """
         counts = self.counts
-        withheld = guard.small(counts) | self._wholly_withheld(guard)
+        withheld = guard.small(self.people) | self._wholly_withheld(guard)
         if guard.waived:
             return Shown(counts, np.zeros_like(withheld), withheld)
         rounded = (self._to_round(guard) | guard.overview | margins_too) & (counts > 0)
@@ -124,14 +130,17 @@ class _Network:
     """For a reader who knows these rules, and even which of the withheld cells are the small ones."""
 
     def __init__(self, table: CountTable, guard: Guard, shown: Shown, rows: slice, total_moves: bool) -> None:
-        self._small = small = guard.small(counts := table.counts[rows])
+        counts, people = table.counts[rows], table.people[rows]
+        self._small = small = guard.small(people)
         if not small.any() or small[-1, ROWS]:  # with the total withheld, all is
             self._small = small & False
             return
         (values, rounded, withheld), least = (part[rows] for part in shown), guard.rules.least
         # With no label shown and a level for nearly everyone, a reader cannot know that a level is there.
         fewest = int(not table.unlisted.all() or len(table.unlisted) < least)
-        up = np.where(withheld, ~small | (counts < least - 1), rounded & (counts < values + _REACH))
+        up = np.where(
+            withheld, ~small | (counts < least - 1) | (counts > people), rounded & (counts < values + _REACH)
+        )
         lower = (counts > least) & ((counts > values - _REACH) | (values == _lowest(guard)))
         down = np.where(withheld, counts > fewest, rounded & lower)
         up[-1, ROWS] &= total_moves  # even a rounded total may follow from the other columns

@@ -16,6 +16,7 @@ from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.grouping import Grouping
 
 TEXT = "the column holds text"
+DATES = "the column holds dates"
 _SHARES = {"min": 0.0, "q1": 0.25, "median": 0.5, "q3": 0.75, "max": 1.0}
 _OF_COUNT = ("count", "missing", "skewness_se", "kurtosis_se")
 
@@ -56,6 +57,9 @@ class ExactColumns:
         text, blank = self.profile.values.text, Figures(np.nan)
         for name in wanted.keys() - _OF_COUNT[:2] if text.any() else ():
             found[name] = found[name].where(~text, blank.withhold(True, TEXT))
+        for name in wanted.keys() & {"sum", "sumsq", "cv"} if self.profile.values.dated.any() else ():
+            dated = np.resize(self.profile.values.dated, len(self.n))
+            found[name] = found[name].where(~dated, blank if name == "cv" else blank.withhold(True, DATES))
         return [
             found[name] if wanted[name].all() else found[name].where(wanted[name], blank)
             for name in statistics
@@ -111,7 +115,7 @@ class ExactColumns:
     def _level_counts(
         self, column: int, parts: Integers, order: list[int], labels: list[Label]
     ) -> LevelCounts:
-        part, level, counts = self.profile.levels.cells_of(column)
+        part, level, counts = self.profile.levels.cells_of(column, self.profile.levels.counts)
         cells = part * len(order) + np.argsort(order).astype(np.int64)[level]
         ascending = np.argsort(cells)
         return LevelCounts(labels=labels, cells=cells[ascending].tolist(), counts=Figures(counts[ascending]))

@@ -1,5 +1,7 @@
 """The release step under rules."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from unpooled.protocol.figures import Figures, Withheld
@@ -8,11 +10,12 @@ from unpooled_worker.arrays import Flags, Integers
 from unpooled_worker.findings import Counts, Estimates
 from unpooled_worker.tables.grouping import Grouping
 from unpooled_worker.tables.rows import Rows
-from unpooled_worker.tables.table import Limits, Table
+from unpooled_worker.tables.table import Limits
 
 from .cell_keys import count_draws
 from .columns import GuardedColumns
-from .counts import CountTable, show_all
+from .counts import ROWS, CountTable, show_all
+from .flow import guarded_flow
 from .moments import ONE_PERSON, GuardedMoments
 from .release import ExactRelease, with_statistics
 from .risks import Risks
@@ -41,30 +44,45 @@ class GuardedRelease(ExactRelease):
 
     def _listed_groups(self, grouping: Grouping) -> tuple[list[int], str]:
         """Of a few people in all, even which groups they are in is withheld."""
-        few = self._guard.small(grouping.sizes[-1])
+        few = self._guard.small(grouping.people[-1])
         listed = [at for at, labels in enumerate(grouping.labels) if None not in labels and not few]
         reason = f"a group that fewer than {self._guard.rules.least} people are in is not listed"
         return listed, reason * bool(len(listed) < len(grouping.labels) or (few and grouping.titles))
 
-    def rows(self, table: Table) -> Figures:
-        exact = super().rows(table)
-        return exact.withhold(self._guard.small(exact.values), self._guard.too_few)
+    def _size(self, rows: Rows) -> Figures:
+        return super()._size(rows).withhold(self._guard.small(rows.people), self._guard.too_few)
+
+    def _people(self, people: Integers, rows: Integers, counted: Figures) -> Figures:
+        if (people == rows).all():
+            return counted
+        table, guard = CountTable.of_sizes(people), self._guard
+        draws = guard.draws(table.counts, -rows[:, None])
+        own, rounded = (
+            show_all(g, [table], [draws])[0][:, ROWS] for g in (guard, replace(guard, overview=True))
+        )
+        return own.where(counted.exact, rounded).where(~counted.withheld, counted)
+
+    def flow(self, rows: Integers, people: Integers) -> Figures:
+        return guarded_flow(self._guard, rows, people)
 
     def counts(self, rows: Rows, found: Counts) -> Figures:
         guard, figures = self._guard, super().counts(rows, found)
         nearby = np.broadcast_to(guard.small(found.nearby), found.values.shape)
-        touched = guard.small(figures.values).any(axis=0) | nearby
+        people = figures.values.astype(np.int64) if found.people is None else found.people
+        touched = guard.small(people).any(axis=0) | nearby
         if not touched.any():
             return figures
-        draws = count_draws(guard, rows, found.values * touched, found.keys)
+        draws = count_draws(guard, rows, found.values * touched, people[0], found.keys)
         cases, places = np.unique(
-            np.array([found.values, draws, nearby])[:, touched], axis=1, return_inverse=True
+            np.vstack([found.values, draws, nearby, people])[:, touched], axis=1, return_inverse=True
         )
-        sizes, shown = CountTable.of_sizes(np.array([found.total])), [figures]
-        for count, draw, forced in cases.T.tolist():
+        shown = [figures]
+        for count, draw, forced, *behind in cases.T.tolist():
             # As two levels of one column, which can be rounded for a reason outside their table.
             cells = np.array([[found.total, found.total, 0, count, found.total - count]], np.int64)
-            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced))
+            own = np.array([[sum(behind), sum(behind), 0, *behind]], np.int64)
+            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced), own)
+            sizes = CountTable.of_sizes(cells[:, 0], own[:, 0])
             own = np.array([[NEAREST] * 3 + [draw, NEAREST]])
             shown.append(show_all(guard, [sizes, table], [own[:, :3], own])[1][0, -2:, None])
         order = np.arange(len(touched))
@@ -82,12 +100,12 @@ class GuardedRelease(ExactRelease):
         """Also which terms are rounded too coarsely for a test."""
         fine = np.zeros(found.terms, np.bool_)
         guard, figures, names = self._guard, self._open(found), found.rows.table.columns.names
-        if found.rows.count < (each := guard.rules.rows_per_parameter) * found.parameters:
+        if found.rows.people < (each := guard.rules.rows_per_parameter) * found.parameters:
             figures = figures.withhold(
                 True, f"the model has under {each} people a parameter (rows_per_parameter)"
             )
         figures = figures.withhold(guard.small(found.people), guard.too_few)
-        risks = Risks(guard, Grouping.of(found.rows, (), with_rest=False), found.profile)
+        risks = Risks(guard, Grouping.of(found.rows, (), with_rest=False), found.profile, found.profiled)
         spread, solvable = GuardedMoments(risks).unrounded(), risks.rare_level & risks.few_levels
         for at, cell in enumerate(spread.cells()):
             if isinstance(cell, Withheld):
@@ -98,7 +116,9 @@ class GuardedRelease(ExactRelease):
         own = flags = np.zeros(len(found.values), np.bool_)
         if self.limits.watched_levels:
             basis, limit = found.basis(), guard.rules.dominance
-            size, spread_out = (basis.shares > limit * ONE_PERSON) & (limit < 1)
+            # The shares are one row's, and a person's rows together have at most so many times as much.
+            shares = basis.shares * np.sqrt(found.rows.most_rows())
+            size, spread_out = (shares > limit * ONE_PERSON) & (limit < 1)
             own = guard.small(basis.own) | size
             flags = own | guard.small(basis.together) | spread_out
         flags = flags | np.append(solvable, False)[found.columns].any(axis=0) | ~found.counted.exact

@@ -36,10 +36,19 @@ class GuardedMoments:
         For the sum of squares they are the shares' square roots, which keeps more digits of a small one.
         """
         profile, exact, n = self._risks.profile, self._exact, self._risks.n
-        distances = _farthest(profile, exact.mean, exact.std)
-        kinds = [_farthest(profile, 0.0, exact.mean_magnitude) / n, distances / np.sqrt(n - 1)]
+        if counter := self._risks.counter:
+            centres = exact.mean_magnitude, np.where(self._risks.numbers, exact.mean, np.nan), exact.std
+            sizes, squares, fourths = counter.own_largest(self._risks.slots, *centres)
+            distances = np.sqrt(squares)
+        else:
+            sizes, distances = (
+                _farthest(profile, 0.0, exact.mean_magnitude),
+                _farthest(profile, exact.mean, exact.std),
+            )
+            fourths = np.square(np.square(distances))
+        kinds = [sizes / n, distances / np.sqrt(n - 1)]
         if profile.highest == 4:
-            kinds.append(np.square(np.square(distances)) / (n * (exact.kurtosis + 3)))
+            kinds.append(fourths / (n * (exact.kurtosis + 3)))
         wanted, shares = self._risks.numbers & ~self._risks.no_moments, np.zeros((len(kinds), 2, len(n)))
         own = np.nan_to_num(np.array(kinds))[..., wanted, None] > _SHARES
         above = profile.pool.sum(
@@ -57,7 +66,8 @@ class GuardedMoments:
             : kind + 1
         ]
         found = ((shares[:, 0] > limit * ONE_PERSON) | (shares.sum(axis=1) > limit)).any(axis=0)
-        found = (found | np.isin(self._exact.infinite.sum(axis=0), (1, 2))) & ~risks.no_moments & (limit < 1)
+        infinite = risks.grouping.rows.fewest_people(self._exact.infinite.sum(axis=0))
+        found = (found | np.isin(infinite, (1, 2))) & ~risks.no_moments & (limit < 1)
         return np.asarray((risks.beside(found) | risks.overall(found)) & risks.numbers)
 
     def unrounded(self, name: str = "variance", kind: int = _SQUARE) -> Figures:
@@ -77,6 +87,7 @@ class GuardedMoments:
         )  # in standard deviations, and variances
         # Among few levels a person may go from the farthest to the other side of the mean.
         reach = np.where(risks.few_levels & (distance > 0), distance + 1 / distance, distance)
+        reach = reach * np.sqrt(risks.grouping.rows.most_rows())  # all of a person's rows may pull one way
         # Beside the median, an exact mean would tell an outlier. All groups round as if it were theirs.
         outlier = self._dominated(_SQUARE) & (not risks.guard.waived)
         far, widest = (np.where(outlier, risks.largest(x), x) for x in (std * reach, std))
@@ -99,10 +110,10 @@ class GuardedMoments:
                 kurtosis + 2,
             )
         drawn = {
-            name: risks.guard.round(self.unrounded(name, kind), flags, error, move * risks.people, most)
+            name: risks.guard.round(self.unrounded(name, kind), flags, error, move * risks.crowd, most)
             for name, (kind, error, move, most) in steps.items()
         }
-        mean_step, std_step = (step_for(steps[k][1], steps[k][2] * risks.people) for k in ("mean", "std"))
+        mean_step, std_step = (step_for(steps[k][1], steps[k][2] * risks.crowd) for k in ("mean", "std"))
         coarse = (
             flags
             & (std > 0)

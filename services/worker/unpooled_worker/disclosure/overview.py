@@ -58,7 +58,7 @@ class Origin(Model):
 class Overview:
     origin: Origin
     packed: bytes  # its `Summaries`
-    people: NDArray[np.uint32]  # how many of this party's rows had each keyed hash
+    people: NDArray[np.uint32]  # how many of this party's people had each keyed hash
 
     @property
     def id(self) -> int:
@@ -89,7 +89,7 @@ def _in_use(rules: Rules) -> tuple[float, ...]:
 
 
 def _page_people(page: Page, salt: int) -> Integers:
-    return (hashed(salt, page.arrays["keys"]) % _BUCKETS).view(np.int64)
+    return (hashed(salt, np.add.reduceat(page.arrays["keys"], page.first_rows)) % _BUCKETS).view(np.int64)
 
 
 class Overviews:
@@ -137,6 +137,7 @@ class Overviews:
         if kept:
             origin = kept[0].origin
             outdated = _in_use(origin.rules) != _in_use(rules) or not set(origin.closed) <= set(closed)
+            outdated |= agreed.personal != (kept[2].people is not None)
             own[1:] = (
                 1,
                 kept[1],
@@ -200,8 +201,8 @@ class OverviewRelease:
     stored: Summaries
     made: str
 
-    def rows(self, _: Table) -> Figures:
-        return self.stored.rows
+    def rows(self, _: Table) -> tuple[Figures, Figures | None]:
+        return self.stored.rows, self.stored.people
 
     def _statistic(self, name: str) -> Figures:
         share, nothing = share_of(name), Figures(np.full((1, 1, len(self.stored.columns)), np.nan))
@@ -248,4 +249,4 @@ class OverviewRelease:
     def _refuse(self, _: object, __: object = None) -> NoReturn:
         raise PolicyError("that is not in the overview")
 
-    counts = estimates = within_limits = _refuse
+    counts = people = flow = estimates = within_limits = _refuse

@@ -131,7 +131,9 @@ class Policy(Rules):
     def trusts(self, analyst: str | None) -> bool:
         return self.names(analyst) or (self.base == "open" and not self.trusted)
 
-    def admit(self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None) -> None:
+    def admit(
+        self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None, viewed: bool
+    ) -> None:
         who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
         if self.analysts is not None and not {analyst, "*"} & {*self.analysts}:
             raise PolicyError(f"its policy does not serve {who} (analysts)")
@@ -146,10 +148,10 @@ class Policy(Rules):
             raise PolicyError("its policy releases nothing per row; only `open` with no rules does")
         if forbidden and not self.names(analyst) and self.base == "open":
             raise PolicyError("its policy does not allow boosting (boosting)")
-        if not self.trusts(analyst) and (request.where or request.waive or not request.in_overview):
+        if not self.trusts(analyst) and (viewed or request.where or request.waive or not request.in_overview):
             raise PolicyError(
                 f"its policy gives {who} only the overview: the schema, and describe, univar, histogram, "
-                "quantiles and aggregates per column, with no where, by, bins or waive. For more, ask "
+                "quantiles and aggregates per column, with no view, where, by, bins or waive. For more, ask "
                 f'each party to put version = 2 and trusted = ["{analyst or "*"}"] in its policy file'
             )
 

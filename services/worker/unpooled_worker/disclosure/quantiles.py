@@ -17,10 +17,10 @@ def _every_fifth(risks: Risks, positions: Floats) -> Floats:
     return np.asarray((np.rint((positions - first) / COUNT_STEP) * COUNT_STEP + first).clip(0, risks.n - 1))
 
 
-def _in_tail(risks: Risks, found: Found, ranks: Integers, extreme: Flags) -> Flags:
+def _in_tail(risks: Risks, found: Found, ranks: Integers, extreme: Flags, fewest: Integers) -> Flags:
     tail, end = risks.guard.rules.tail, found.below + found.equal
     inside = (found.below <= ranks) & (ranks < end) & (end >= tail) & (risks.n - found.below >= tail)
-    in_tail: Flags = ~inside[0] | ~inside[1]
+    in_tail: Flags = ~inside[0] | ~inside[1] | (fewest < tail)
     if risks.guard.waived:
         return in_tail
     # A group's extreme that falls short of the others' would say that it has nobody at their level.
@@ -46,26 +46,35 @@ def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: F
             & risks.numbers
         )
         & ~barred.withheld
-        & (n >= rules.tail)
+        & (risks.people >= rules.tail)
     )
 
     # A step follows from the values around the quantile: the next on each side, and those an error away.
     spread = np.sqrt(n * np.nan_to_num(q * (1 - q)))
-    far = np.maximum(np.ceil(spread), rules.least // 2 + 1).astype(np.int64)
+    rows = risks.grouping.rows.most_rows()  # by which one person can move a rank
+    far = np.maximum(
+        np.ceil(spread), (rules.least // 2 + 1) * np.ceil(n / np.maximum(risks.people, 1))
+    ).astype(np.int64)
     # The search stops short of each end. Only a value that enough people share reaches further.
     short = np.minimum(max(rules.tail, 1) - 1, (n - 1) // 2)
-    around = np.array([ranks[0] - 1, ranks[1] + 1, ranks[0] - far, ranks[1] + far])
+    around = np.array([ranks[0] - rows, ranks[1] + rows, ranks[0] - far, ranks[1] + far])
     around = around.clip(short // 2, n - 1 - short // 2)
-    shared_zero = profile.is_zero(ranks).all(axis=0) & (profile.zeros >= rules.least)
+    shared_zero = profile.is_zero(ranks).all(axis=0) & (
+        risks.grouping.rows.fewest_people(profile.zeros) >= rules.least
+    )
     needed = np.array([usable] * 2 + [usable & inner & ~shared_zero & rounds] * 4)
     every = np.concatenate([ranks.clip(short, n - 1 - short), around])
     found = profile.at_ranks(every, needed, 2 * int(sought.sum()), discreet=True)
 
-    in_tail = _in_tail(risks, found[:2], ranks, extreme)
+    fewest, sharing = n, found.equal[0]
+    if risks.counter:
+        *sides, sharing = risks.counter.around(risks.slots, *found.values[:2])
+        fewest = np.minimum(*sides)
+    in_tail = _in_tail(risks, found[:2], ranks, extreme, fewest)
     figures = barred.following(interpolated(profile, found, positions, usable[-1] & ~in_tail[-1]))
     figures = figures.withhold(sought & in_tail, f"fewer than {rules.tail} people lie at or beyond it")
     low, high, before, after, first, last = found.values
-    shared = (low == high) & (found.equal[0] >= rules.least)
+    shared = (low == high) & (sharing >= rules.least)
     errors = np.where(shared, 0, (last - first) / (around[3] - around[2]) * spread)
     moves = np.where(shared, 0, np.maximum.reduce([low - before, high - low, after - high]))
     flags = sought & (~shared | coarse | guard.overview) & rounds
@@ -74,5 +83,7 @@ def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: F
     if not sought[-1].any():
         return quantiles
     middle, width = figures[-1].withhold(risks.few_differ, guard.too_few), high[-1] - low[-1]
-    middle = guard.round(middle, middle_rounded, width / np.sqrt(n), 2 * width / n * risks.people, width)
+    middle = guard.round(
+        middle, middle_rounded, width / np.sqrt(n), 2 * width / n * risks.crowd * rows, width
+    )
     return Figures.joined([quantiles[:-1], middle[None]])

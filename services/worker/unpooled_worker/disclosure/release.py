@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from unpooled.analyses.summaries import Summaries
 from unpooled.protocol.figures import Figures
+from unpooled.protocol.types import TIMED
 from unpooled_worker.aggregates.moments import POWER_OF, Moments
 from unpooled_worker.aggregates.powers import POWERS, power_span
-from unpooled_worker.aggregates.profile import Profile
+from unpooled_worker.aggregates.profile import FEW_LEVELS, Profile
 from unpooled_worker.arrays import Flags, Integers
 from unpooled_worker.findings import Counts, Estimates, Wanted
 from unpooled_worker.tables.grouping import Grouping
@@ -17,6 +18,7 @@ from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Limits, Table
 
 from .exact import TEXT, ExactColumns, no_bins, no_levels
+from .flow import with_excluded
 
 BATCH_COLUMNS = 8192  # a column takes some kilobytes while it is described
 
@@ -26,6 +28,10 @@ def answered_here(table: Table, columns: Integers) -> Integers:
     return np.flatnonzero(
         table.columns.holders[table.pool.group.rank, columns] | (table.agreed.split != "columns")
     )
+
+
+def _names_people(table: Table) -> bool:
+    return table.agreed.personal or table.agreed.repeats
 
 
 def without_columns(reply: Summaries, reasons: Sequence[str]) -> Summaries:
@@ -58,8 +64,23 @@ class ExactRelease:
     ) -> ExactColumns:
         return ExactColumns(grouping, profile, columns, nominal)
 
-    def rows(self, table: Table) -> Figures:
-        return Figures([Rows.of(table, np.zeros(0, np.int64)).count])
+    def _people(self, people: Integers, rows: Integers, counted: Figures) -> Figures:
+        return Figures(people)
+
+    def _size(self, rows: Rows) -> Figures:
+        return Figures([rows.count])
+
+    def rows(self, table: Table) -> tuple[Figures, Figures | None]:
+        counted = self._size(rows := Rows.of(table, np.zeros(0, np.int64)))
+        return counted, self.people(rows, counted)
+
+    def people(self, rows: Rows, counted: Figures) -> Figures | None:
+        if not _names_people(rows.table):
+            return None
+        return self._people(np.array([rows.people]), np.array([rows.count]), counted)
+
+    def flow(self, rows: Integers, people: Integers) -> Figures:
+        return with_excluded(Figures(people), Figures(rows))
 
     def within_limits(self, values: ArrayLike) -> Figures:
         return Figures(values)
@@ -102,10 +123,16 @@ class ExactRelease:
             places = own[start : start + BATCH_COLUMNS]
             columns, nominal = asked[places], np.full(len(asked), wanted.nominal)[places]
             values = grouping.values(columns, overall or every_part)
-            profile = rows.profile(values, highest, nominal * self.limits.max_levels)
+            profile = rows.profile(
+                values,
+                highest,
+                nominal
+                * np.where(np.full(len(asked), wanted.few)[places], FEW_LEVELS, self.limits.max_levels),
+            )
             found = self._columns(grouping, profile, columns, nominal)
-            names, types = (
-                [*map(known.__getitem__, columns.tolist())] for known in (schema.names, schema.types)
+            names, types, holds = (
+                [*map(known.__getitem__, columns.tolist())]
+                for known in (schema.names, schema.types, schema.holds)
             )
             figures = [Figures(np.zeros((len(parts), 0, len(places))))]
             if (needed := applies[..., places].reshape(len(statistics), len(values))).any():
@@ -118,13 +145,17 @@ class ExactRelease:
                 columns=names,
                 places=places.tolist(),
                 types=types,
+                timed={name: kind for name, kind in zip(names, holds, strict=True) if kind in TIMED},
                 statistics=[*statistics],
                 figures=Figures.joined(figures, axis=1),
                 levels={names[at]: levels for at, levels in found.levels(parts).items()},
                 bins=dict(zip(names, found.bins(wanted.bins), strict=True))
                 if names and wanted.bins is not None
                 else {},
-                rows=found.sizes()[parts],
+                rows=(sizes := found.sizes())[parts],
+                people=self._people(grouping.people, grouping.sizes, sizes)[parts]
+                if _names_people(table)
+                else None,
                 by=grouping.titles,
                 groups=[grouping.labels[group] for group in groups],
                 unlisted=unlisted,

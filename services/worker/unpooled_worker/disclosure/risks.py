@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from unpooled.lazy import lazy
 from unpooled.protocol.figures import Figures
 from unpooled_worker.aggregates.profile import FEW_LEVELS, Profile
-from unpooled_worker.arrays import Flags, Floats, Integers
-from unpooled_worker.tables.grouping import Grouping
+from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
+from unpooled_worker.tables.grouping import Grouping, level_coder
+from unpooled_worker.tables.people import People
 
 from .counts import beside, totals_rounded
 from .rounding import COUNT_STEP, Guard
@@ -21,8 +22,13 @@ class Risks:
     The profile's parts are the groups, the rows in no group if there are any, and last all the rows.
     """
 
-    def __init__(self, guard: Guard, grouping: Grouping, profile: Profile) -> None:
-        self.guard, self.profile, self.n, self._sizes = guard, profile, profile.count, grouping.sizes
+    def __init__(self, guard: Guard, grouping: Grouping, profile: Profile, columns: Integers) -> None:
+        self.guard, self.profile, self.n, self.grouping = guard, profile, profile.count, grouping
+        self.slots = grouping.rows.slots[columns]
+        # None where each row is a person, and the profile has all the counts.
+        self.counter = (
+            People(grouping.rows, grouping.partition) if grouping.rows.table.agreed.repeats else None
+        )
         self.parts, self.width = len(grouping.sizes), profile.values.width
         self.numbers = (self.n > 0) & ~profile.values.text
         table = grouping.rows.table
@@ -47,11 +53,39 @@ class Risks:
         return np.append(np.tile(parts[:-1].max(axis=0, initial=0), self.parts - 1), parts[-1])
 
     @lazy
+    def _people(self) -> tuple[Integers, Integers, Integers]:
+        profile = self.profile
+        if not self.counter or not self.width:
+            return self.n, profile.missing, np.zeros(0, np.int64)
+        levels = profile.levels
+        found = self.counter.by_code([(slot, level_coder(levels, at)) for at, slot in enumerate(self.slots)])
+        part, column = np.divmod(levels.runs, self.width)
+        firsts = starts_of(np.array([its.shape[1] for its in found]))
+        table = np.hstack(found)
+        cells = table[part, firsts[column] + levels.levels - levels.starts[column]]
+        present, missing = (table[:, firsts[1:] - back].ravel() for back in (1, 2))
+        return np.minimum(present, self.n), np.minimum(missing, profile.missing), cells
+
+    @property
+    def people(self) -> Integers:
+        """Who have a value."""
+        return self._people[0]
+
+    @property
+    def people_missing(self) -> Integers:
+        return self._people[1]
+
+    @property
+    def cell_people(self) -> Integers:
+        """By cell of the profile's levels."""
+        return self._people[2] if self.counter else self.profile.levels.counts
+
+    @lazy
     def level_totals(self) -> Integers:
-        """By level."""
+        """The people, by level."""
         levels = self.profile.levels
         overall, totals = levels.runs >= len(self.n) - self.width, np.zeros(levels.starts[-1], np.int64)
-        totals[levels.levels[overall]] = levels.counts[overall]
+        totals[levels.levels[overall]] = self.cell_people[overall]
         return totals
 
     @lazy
@@ -79,7 +113,7 @@ class Risks:
         return np.isin(self.overall(self._level_sizes), range(1, FEW_LEVELS + 1))
 
     @property
-    def people(self) -> Integers:
+    def crowd(self) -> Integers:
         """How many must be able to hide in a step. Among few levels, a moment is close to being a count."""
         return np.where(self.few_levels, COUNT_STEP, 1)
 
@@ -87,7 +121,7 @@ class Risks:
     def rare_level(self) -> Flags:
         """Its figures could give back the count of a rare level, to whoever knows what the levels are."""
         levels, rare = self.profile.levels, np.zeros(len(self.n), np.bool_)
-        rare[levels.runs[self.guard.small(levels.counts)]] = True
+        rare[levels.runs[self.guard.small(self.cell_people)]] = True
         known = self.few_levels | (self.overall(self._level_sizes) > 0) & (self._in_common_levels(True) > 0)
         return np.asarray(self.beside(rare) & known)
 
@@ -96,19 +130,29 @@ class Risks:
         """All but a few people have one value, so the moments are about those few."""
         levels, mode = self.profile.levels, self.profile.zeros.copy()
         np.maximum.at(mode, levels.runs, levels.counts * (self._level_sizes > 0)[levels.runs])
-        few = self.guard.small(self.n - mode) & ((mode >= self.guard.rules.least) | (self._level_sizes == 2))
+        differing = self.n - mode
+        if self.counter and self.width:
+            usual = np.where(mode == self.profile.zeros, 0, np.nan)
+            cells = np.flatnonzero(
+                (levels.counts == mode[levels.runs]) & (mode > self.profile.zeros)[levels.runs]
+            )
+            values = np.full(levels.starts[-1], np.nan)  # as this party's pages have them, if they do
+            values[levels.held] = levels.held_values
+            usual[levels.runs[cells]] = values[levels.levels[cells]]
+            differing = np.minimum(self.counter.differing(self.slots, usual), differing)
+        few = self.guard.small(differing) & ((mode >= self.guard.rules.least) | (self._level_sizes == 2))
         # That a group has nobody at a level would put the level's few people into the other groups.
         none = (self._level_sizes == 1) & self.rare_level & self.few_levels & (not self.guard.waived)
         return np.asarray((few | none) & self.numbers)
 
     @lazy
     def no_moments(self) -> Flags:
-        return self.guard.small(self.n) | self.few_differ
+        return self.guard.small(self.people) | self.few_differ
 
     @lazy
     def counts_rounded(self) -> Flags:
-        count, missing = self.by_part(self.n), self.by_part(self.profile.missing)
-        return totals_rounded(self.guard, self._sizes, count, missing).ravel()
+        count, missing = self.by_part(self.people), self.by_part(self.people_missing)
+        return totals_rounded(self.guard, self.grouping.people, count, missing).ravel()
 
     @lazy
     def moments_rounded(self) -> Flags:
@@ -122,9 +166,9 @@ class Risks:
             # A column that names the sites would give their sizes through its moments and quantiles.
             local, alone = self.level_holders
             names_sites = (self._in_common_levels(local & alone) > 0) | (
-                self._in_common_levels(local) > self.n // 2
+                self._in_common_levels(local) > self.people // 2
             )
             figures = figures.withhold(
                 self.few_holders | names_sites & (self._level_sizes > 0), self.at_few_parties
             )
-        return figures.withhold(self.guard.small(self.n), self.guard.too_few)
+        return figures.withhold(self.guard.small(self.people), self.guard.too_few)

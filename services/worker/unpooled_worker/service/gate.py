@@ -4,8 +4,8 @@ import json
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from unpooled.protocol.errors import (
 from unpooled.protocol.messages import Model, Order, Signed
 from unpooled.protocol.replies import Reply
 from unpooled.protocol.requests import Question, Request, held_terms
+from unpooled.protocol.views import View
 from unpooled.render.grid import plain
 from unpooled.runtime import log
 from unpooled.security.envelopes import Statement, digest, seal
@@ -36,12 +37,11 @@ from unpooled_worker.disclosure.keeper import Keeper
 from unpooled_worker.disclosure.policy import Policy, admit_parties
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import name_key
-from unpooled_worker.storage.derived import DerivedShards
 from unpooled_worker.storage.shard import Shard
-from unpooled_worker.tables.agreement import Agreement, basis
 from unpooled_worker.tables.schema import listed
 from unpooled_worker.tables.table import Limits, Table
 
+from .agreements import Agreements, RequestData, Viewed, blaming
 from .audit import AuditLog
 from .kinds import analysis
 from .policy_file import PolicyFile
@@ -66,7 +66,9 @@ class _Admitted:
     question: Question
     request: Request[Any, Any]
     policy: Policy
-    shards: dict[str, Shard]  # the dataset that is asked comes first
+    dataset: str
+    shards: dict[str, Shard]  # of every dataset that it reads
+    views: dict[str, Viewed]
 
 
 class Gate:
@@ -81,18 +83,20 @@ class Gate:
     ) -> None:
         self.party, self._keeper = party, keeper
         self._policy, self._audit, self._sources, self._credentials = policy, audit, sources, credentials
-        self._agreements: dict[str, tuple[object, Agreement]] = {}  # each with what it holds for
+        self._agreements = Agreements()
         self._asked: defaultdict[str, Asked] = defaultdict(Asked)
-        self._lock, self._derived = threading.Lock(), DerivedShards()
+        self._lock = threading.Lock()
 
     def answer(self, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
         """Blocks. An error that it raises is fit to leave the party."""
         entry: dict[str, Any] = {"id": order.id, "party": self.party, "analyst": None}
         try:
             credentials = self._credentials()
-            admitted, pool, agreements = self._meet(order.request, group, credentials, watch, entry)
-            with _blaming(self.party):
-                reply = self._compute(admitted, pool, agreements, watch, entry)
+            with ExitStack() as cleanup:
+                admitted, table = self._meet(order.request, group, credentials, watch, entry, cleanup)
+                with blaming(self.party):
+                    reply = self._compute(admitted, table, entry["trusted"])
+            with blaming(self.party):
                 packed = reply.pack()
                 watch("answering", None)
                 checksum = digest(*packed)
@@ -126,23 +130,21 @@ class Gate:
         credentials: Credentials | None,
         watch: Watch,
         entry: dict[str, Any],
-    ) -> tuple[_Admitted, MaskedPool, dict[str, Agreement]]:
-        known: dict[str, Agreement] = {}
+        cleanup: ExitStack,
+    ) -> tuple[_Admitted, Table]:
         try:
             # Before anything is contributed, and with the signature that proves who asked.
             proof = signed.model_dump(mode="json", exclude_none=True)
             self._audit.write("asked", sync=False, id=entry["id"], signed=proof)
             admitted = self._admit(signed, credentials, watch, entry)
-            bases = {
-                name: basis(shard, admitted.policy, group.rank) for name, shard in admitted.shards.items()
-            }
-            known = {
-                name: a for name, (held, a) in self._agreements.copy().items() if held == bases.get(name)
-            }
-            ids = tuple(known[name].id if name in known else None for name in bases)
+            data = RequestData(
+                self._agreements, admitted.shards, admitted.views, admitted.policy, group.rank, watch
+            )
             policy, analyst = admitted.policy, entry["analyst"]
             note = Note(
-                agreements=ids, trusts=policy.trusts(analyst), parties_needed=policy.parties_needed(analyst)
+                agreements=data.ids,
+                trusts=policy.trusts(analyst),
+                parties_needed=policy.parties_needed(analyst),
             )
         except UnpooledError as error:  # the others hear of it, so that one error names every party at fault
             note = Note(fault=(errors.name_of(error), str(error)[:1000]))
@@ -155,59 +157,32 @@ class Gate:
             raise PolicyError(
                 f"the policy of {self.party} names other parties than {listed(parties)} (parties)"
             )
-        for number, (name, shard) in enumerate(admitted.shards.items()):
-            agreed = known.get(name)
-            if (
-                not agreed
-                or agreed.parties != parties
-                or any(n.agreements[number] != agreed.id for n in notes)
-            ):
-                with _blaming(self.party):
-                    terms = self._keeper.terms(policy)
-                known[name] = Agreement.reach(
-                    pool,
-                    parties,
-                    shard,
-                    terms,
-                    lambda n: dict.fromkeys(policy.closed(n), ""),
-                    self._derived,
-                    watch,
-                    policy.max_levels,
-                )
-                self._agreements[name] = bases[name], known[name]
-            admit_parties(known[name], [other.parties_needed for other in notes])
-        pool.check_key = known[admitted.question.dataset].check_key
-        return admitted, pool, known
+        agreed, ids = {}, [other.agreements for other in notes]
+        with blaming(self.party):
+            for name, each in data.settle(pool, parties, ids, partial(self._keeper.terms, policy)):
+                admit_parties(each.agreement, [other.parties_needed for other in notes])
+                agreed[name] = each
 
-    def _compute(
-        self,
-        admitted: _Admitted,
-        pool: MaskedPool,
-        agreements: dict[str, Agreement],
-        watch: Watch,
-        entry: dict[str, Any],
-    ) -> Reply:
-        request, name = admitted.request, admitted.question.dataset
-        record = partial(self._audit.write, **entry)
-        with ExitStack() as cleanup:
-            tables = {
-                name: Table(
-                    name,
-                    agreements[name],
-                    shard,
-                    held_terms(request.where),
-                    Limits(),
-                    pool,
-                    watch,
-                    record,
-                    cleanup,
-                )
-                for name, shard in admitted.shards.items()
-            }
-            release, limits, provenance = self._keeper.release(tables[name], entry["trusted"], request.waive)
-            others = {other: replace(tables[other], limits=limits) for other in request.other_datasets}
-            table = replace(tables[name], limits=limits, others=others)
-            reply = analysis(admitted.question.kind).compute(request, table, release)
+        def size_of(name: str, view: View) -> tuple[int, int]:
+            shard = (
+                data.view(name, view, counting=True) if view.sql or view.steps else data.datasets[name].shard
+            )
+            return shard.table.rows, shard.people
+
+        def table(name: str) -> Table:
+            view = admitted.views[name].view if name in admitted.views else None
+            where, record = held_terms(admitted.request.where), partial(self._audit.write, **entry)
+            own = agreed[name].agreement, agreed[name].shard, view, partial(size_of, name)
+            return Table(name, *own, where, Limits(), pool, watch, record, cleanup)
+
+        others = {name: table(name) for name in admitted.request.other_datasets}
+        return admitted, replace(table(admitted.dataset), others=others)
+
+    def _compute(self, admitted: _Admitted, table: Table, trusted: bool) -> Reply:
+        release, limits, provenance = self._keeper.release(table, trusted, admitted.request.waive)
+        others = {name: replace(other, limits=limits) for name, other in table.others.items()}
+        table = replace(table, limits=limits, others=others)
+        reply = analysis(admitted.question.kind).compute(admitted.request, table, release)
         return reply.model_copy(update={"provenance": provenance})
 
     def _admit(
@@ -230,15 +205,24 @@ class Gate:
             with self._lock:
                 self._asked[entry["analyst"]].admit(question)
         request = analysis(question.kind).request.of(**question.parameters)
-        policy, datasets = (
-            self._policy.current(self._audit, self.party),
-            [question.dataset, *request.other_datasets],
-        )
-        policy.admit(request, datasets, entry["analyst"])
+        policy = self._policy.current(self._audit, self.party)
+        asked, views = self._served_as(question.dataset), dict[str, Viewed]()
+        if view := question.view:
+            entry["request"]["view"] = view.model_dump(exclude_defaults=True)
+            # Like `where`, the filters and derived columns of a dataset also hold for the request's others.
+            for name in [asked, *(() if view.sql else request.other_datasets)]:
+                views[name] = Viewed(view, [*dict.fromkeys([name, *map(self._served_as, view.tables)])])
+        datasets = [asked, *request.other_datasets, *(views[asked].datasets if view else ())]
+        policy.admit(request, datasets, entry["analyst"], bool(view))
         shards = {name: self._shard(name, watch) for name in datasets}
         self._check_closed_columns(policy, shards, watch)
         entry["data"] = {name: shard.version for name, shard in shards.items()}
-        return _Admitted(question, request, policy, shards)
+        return _Admitted(question, request, policy, asked, shards, views)
+
+    def _served_as(self, name: str) -> str:
+        """SQL takes no heed of letter case."""
+        alike = (served for served in self._sources if served.lower() == name.lower())
+        return name if name in self._sources else next(alike, name)
 
     def _shard(self, name: str, watch: Watch) -> Shard:
         if name not in self._sources:
@@ -256,15 +240,6 @@ class Gate:
             raise SettingsError(
                 f"its policy closes {min(unmatched)!r}, a column that none of its datasets has"
             )
-
-
-@contextmanager
-def _blaming(party: str) -> Iterator[None]:
-    """Names the party in the errors of its own disk, which the other parties do not raise too."""
-    try:
-        yield
-    except StorageError as error:
-        raise StorageError(f"{party}: {error}") from None
 
 
 def _raise_faults(parties: list[str], notes: list[Note]) -> None:

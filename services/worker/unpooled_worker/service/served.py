@@ -15,7 +15,7 @@ from .settings import WorkerSettings
 
 class Served:
     def __init__(self, path: str, settings: WorkerSettings, engine: Engine) -> None:
-        self._describe = partial(Source.at, path, settings.split)
+        self._describe = partial(Source.at, path, settings.split, settings.person)
         self._cache = partial(
             CachedSource, cache_dir=settings.cache_dir, page_values=settings.page_values, engine=engine
         )

@@ -46,6 +46,9 @@ class WorkerSettings(RankSettings, ServiceSettings):
     split: Literal["rows", "columns", "blocks"] = Field(
         "rows", description="How the datasets are split among the parties: rows, columns or blocks."
     )
+    person: str | None = Field(
+        None, description="The column with each person's id, unless a source's TOML file says otherwise."
+    )
     party: Name | None = Field(None, description="This party's name; with TLS, its certificate's.")
     policy: str = Field("strict", description="What may leave this party: strict, open, or a TOML file.")
     audit_path: Path | None = Field(

@@ -47,7 +47,7 @@ _STOP_SECONDS = 2
 def check(settings: WorkerSettings) -> PolicyFile:
     """What can be found wrong before any connection is made."""
     for path in settings.data.values():
-        watched(Source.at(path, settings.split))
+        watched(Source.at(path, settings.split, settings.person))
     folder = settings.cache_dir.expanduser().absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -73,7 +73,7 @@ class Worker:
         self._policy = check(settings)
         self._credentials = Credentials.of(settings)
         self._engine = _engine(settings)
-        self._engine.memory_limit = settings.memory_limit
+        self._engine.memory_limit, self._engine.page_values = settings.memory_limit, settings.page_values
         self.sources = {name: Served(path, settings, self._engine) for name, path in settings.data.items()}
         self.registry = CollectorRegistry()
         self._connected = Gauge(

@@ -54,7 +54,7 @@ def stacked(blocks: Sequence[Block]) -> Block:
 
 def with_slots(block: Block, slots: list[int], new: Block) -> Block:
     """With the slots of `new` in the place of these."""
-    values, exact = block.values.copy(), {}
+    values, exact = block.values.copy(), dict[str, pa.Array]()
     values[slots] = new.values
     for name in () if block.exact is None else block.exact.column_names:
         exact |= {} if int(name) in slots else {name: block.exact[name]}
@@ -86,15 +86,15 @@ class Decoder:
     """Gives a column's values back, as the type `wanted`."""
 
     def __init__(self, column: Column, wanted: pa.DataType, labels: list[str] | None = None) -> None:
-        self.slot, self._holds, self._wanted = column.slot, column.holds, wanted
+        self.slot, self._holds, self.type = column.slot, column.holds, wanted
         self._labels = strings(labels or column.labels or []).cast(wanted) if column.labelled else None
 
     def __call__(self, values: Floats, exact: Any) -> pa.Array:
-        if self._holds == "nothing" or self._wanted == pa.null():
-            return pa.nulls(len(values), self._wanted)
+        if self._holds == "nothing" or self.type == pa.null():
+            return pa.nulls(len(values), self.type)
         present, kept = values == values, None
         if exact is not None and str(self.slot) in exact.column_names:
-            kept = exact[str(self.slot)].combine_chunks().cast(self._wanted)
+            kept = exact[str(self.slot)].combine_chunks().cast(self.type)
             kept = kept.take(with_gaps(np.arange(len(values)), present))
             present = present & ~to_numpy(kept.is_valid())
         decoded = self._decoded(values, present)
@@ -102,14 +102,14 @@ class Decoder:
 
     def _decoded(self, values: Floats, present: Mask) -> pa.Array:
         if self._holds in ("float", "single", "decimal"):
-            return with_gaps(values, present).cast(self._wanted, safe=False)
+            return with_gaps(values, present).cast(self.type, safe=False)
         values = values if present.all() else np.where(present, values, 0)
         if self._holds in ("date", "timestamp", "duration"):
             unit, kind = (10**6, "duration") if self._holds == "duration" else (DAY, "timestamp")
             micros = values.astype(np.int64) * unit + np.rint(np.fmod(values, 1) * unit).astype(np.int64)
             moments = with_gaps(micros, present).cast(ARROW_TYPES[kind])  # type: ignore[index]
-            return (moments.cast(pa.date32()) if self._holds == "date" else moments).cast(self._wanted)
+            return (moments.cast(pa.date32()) if self._holds == "date" else moments).cast(self.type)
         integers = with_gaps(values.astype(np.int64), present)
         if self._labels is not None:
             return self._labels.take(integers)
-        return integers.cast(self._wanted)
+        return integers.cast(self.type)

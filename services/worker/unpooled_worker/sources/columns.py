@@ -57,7 +57,7 @@ class Cells:
         if pa.types.is_struct(kind) and {field.name for field in kind} in ({"text"}, {"number", "text"}):
             parts = dict(zip((field.name for field in kind), array.flatten(), strict=True))
             array, typed, self.parsed = parts.pop("text").cast(pa.string()), False, True
-            self.typed |= {column.slot: numbers for numbers in parts.values()}
+            self.typed |= {column.slot: parts["number"]} if parts else {}
         try:
             array = simplified(array) if typed else array
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
@@ -155,7 +155,7 @@ class ColumnReader:
         signs = int(np.bitwise_or.reduce(each))
         for kind in (Sign.WORD, NUMBERS, Sign.DATE):
             if signs & kind:
-                evidence.counts[kind] = evidence.counts.get(kind, 0) + np.count_nonzero(each & kind)
+                evidence.counts[kind] = evidence.counts.get(kind, 0) + int(np.count_nonzero(each & kind))
         if new := signs & ~self._read:
             for row, sign in sorted((int((each & sign > 0).argmax()), sign) for sign in _each_sign(new)):
                 cell = cells.spellings.cells[places[row]].as_py()

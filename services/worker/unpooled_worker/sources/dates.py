@@ -44,7 +44,7 @@ class Dates(NamedTuple):
 
 
 def parse(cells: pa.Array, first_year: int | None = None) -> Dates:
-    found = Dates(*np.full((2, len(cells)), NO_DATE), np.zeros(len(cells), np.bool_))
+    found = Dates(np.full(len(cells), NO_DATE), np.full(len(cells), NO_DATE), np.zeros(len(cells), np.bool_))
     left = np.flatnonzero(dated := matches(cells, _ANY_FORM))
     cells = where(cells, dated)
     if len(left) and matches(cells, _ISO).all():
@@ -70,7 +70,8 @@ def is_date(cell: str) -> bool:
 def _read(parts: pa.StructArray, either: bool, first_year: int | None) -> Dates:
     def each(name: str, convert: Callable[[str], int] = lambda text: int(text or 0)) -> Integers:
         encoded = parts.field(name).dictionary_encode()
-        return np.array([*map(convert, encoded.dictionary.to_pylist())], np.int64)[to_numpy(encoded.indices)]
+        distinct = np.array([*map(convert, encoded.dictionary.to_pylist())], np.int64)
+        return distinct.take(to_numpy(encoded.indices))
 
     year, short, first = each("year"), each("year", len) == 2, first_year or _FIRST_YEAR
     year = np.where(short, first + (year - first) % 100, year)

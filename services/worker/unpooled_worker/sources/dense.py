@@ -15,7 +15,7 @@ import pyarrow as pa
 from unpooled.protocol.errors import DataError
 
 from . import persons
-from .arrays import Floats, Integers, strings, to_arrow, to_numpy
+from .arrays import Floats, Integers, strings, to_arrow
 from .blocks import rows_of, stacked
 from .columns import Cells, ColumnReader
 from .job import MAX_DENSE_COLUMNS, Job, state
@@ -119,7 +119,7 @@ class DenseTable:
         """Take a row for each of `lines`. A column of `number` and `text` has a workbook's cells."""
         if not len(lines):
             return
-        values, exact, typed = np.empty((self._width, len(lines))), {}, not self._separator
+        values, exact, typed = np.empty((self._width, len(lines))), dict[str, pa.Array](), not self._separator
         if len(self._own) < self._width:
             values[:] = np.nan
         plain = [c.takes_plainly(kind, typed) for c, kind in zip(self._own, batch.schema.types, strict=False)]
@@ -179,8 +179,7 @@ class DenseTable:
             raise self._job.error(cause, lines[gaps.argmax()], column.name)
         if column.way.form != "labels":
             return persons.of_numbers(ids)
-        encoded = column.texts.dictionary_encode()
-        return persons.of_texts(encoded.dictionary)[to_numpy(encoded.indices)]
+        return persons.of_values(column.texts)
 
     def _store(self, block: Block) -> None:
         self.rows += block.rows
@@ -210,7 +209,7 @@ class DenseTable:
             # With neither name nor values, it is only a separator at the end of each line.
             if not (column.unnamed and column.way.form == "nothing")
         ]
-        if used := {column.way.mark for column in readers} - {""}:
+        if used := {mark for column in readers for mark in column.way.mark}:
             notes["decimal mark"] = " | ".join({".": "point", ",": "comma"}[mark] for mark in sorted(used))
         return Contents(self.rows, columns, notes=notes)
 

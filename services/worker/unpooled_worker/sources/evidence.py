@@ -97,6 +97,9 @@ class Evidence:
             return Way("durations")
         shown = [Sign.POINT, Sign.COMMA, Sign.EITHER_POINT, Sign.EITHER_COMMA]
         marks = [mark for mark, sign in zip(".,.,", shown, strict=True) if signs & sign]
+        # The files of a folder may each have their own mark.
+        if signs & MARKED == Sign.POINT | Sign.COMMA and not self.source.decimal:
+            return Way("numbers", ".,")
         return Way("numbers", (self.source.decimal or marks[0]) if marks else "")
 
     def misread(self, earlier: Way, signs: int) -> bool:
@@ -148,7 +151,8 @@ class Evidence:
 
     def _ambiguity(self, marks: str) -> tuple[int, str] | None:
         signs, source = self.signs, self.source
-        if signs & (other := Sign.POINT if self.way.mark == "," else Sign.COMMA):
+        apart = self.way.mark == ".," and self.first(Sign.POINT).job.path != self.first(Sign.COMMA).job.path
+        if signs & (other := Sign.POINT if self.way.mark == "," else Sign.COMMA) and not apart:
             cause = "a number that does not have the column's decimal mark"
             return other, f"{cause}; correct it, or {state(f'decimal or {_AS_TEXT}')}"
         if not self.sure_of_mark(marks):

@@ -35,7 +35,8 @@ class Statements:
 
     def check(self, job: Job, names: Collection[str]) -> None:
         """Refuse a misspelt name: a column meant to be left out would otherwise be served."""
-        source = self._source
+        if (source := self._source).folder and not source.url:  # a query's result may have those columns
+            return
         stated = {
             "types": source.types,
             "leave_out": source.leave_out,

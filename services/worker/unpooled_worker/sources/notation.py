@@ -126,6 +126,8 @@ class Spellings:
 
     def numbers(self, mark: str) -> Floats:
         """The nearest doubles, and NaN for a cell that is no number with this decimal mark."""
+        if mark == ".,":
+            return np.asarray(np.fmax(self.numbers("."), self.numbers(",")))
         if mark not in self._numbers:
             readable = matches(self.cells, f"{_NUMBER[mark]}|{_NOT_FINITE}")
             plain = where(self.cells, readable)

@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from unpooled_worker.arrays import owners
 from unpooled_worker.hashing import hashed
 
-from .arrays import Integers, joined, matches, to_numpy, where
+from .arrays import Integers, joined, matches, strings, to_numpy, where
+from .blocks import filled
 
 
 def of_numbers(ids: np.ndarray) -> Integers:
@@ -16,6 +17,14 @@ def of_numbers(ids: np.ndarray) -> Integers:
         with np.errstate(invalid="ignore"):
             ids = np.where((whole := ids.astype(np.int64)) == ids, whole, ids.view(np.int64))
     return hashed(ids).view(np.int64)
+
+
+def of_values(values: pa.Array) -> Integers:
+    """NULL counts as 0, or as empty."""
+    if values.type == pa.string():
+        encoded = values.fill_null(strings([""])[0]).dictionary_encode()
+        return of_texts(encoded.dictionary)[to_numpy(encoded.indices)]  # type: ignore[no-any-return]
+    return of_numbers(filled(values.cast(pa.int64()) if values.type == pa.null() else values))
 
 
 def of_texts(ids: pa.Array) -> Integers:

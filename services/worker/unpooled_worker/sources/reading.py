@@ -17,6 +17,12 @@ T = TypeVar("T")
 
 def watched(source: Source) -> list[Path]:
     """Every file that the source's rows depend on, as of now."""
+    if source.query and not source.url:
+        from .party_query import party_query  # late, since few sources need DuckDB
+
+        query = party_query(source)
+        files = [*map(watched, query.tables.values()), *map(watched_files, query.others)]
+        return [path for paths in files for path in paths] or [source.path]
     return database_files(source) if source.url else watched_files(source.path)
 
 

@@ -49,13 +49,13 @@ def signs_of(array: pa.Array) -> int:
         return 0
     if types.is_integer(kind):
         low, high = (end.as_py() for end in pc.min_max(array).values())
-        return Sign.PLAIN | Sign.LONG * (max(-low, high) > 2**53)
+        return Sign.PLAIN | (Sign.LONG if max(-low, high) > 2**53 else 0)
     if types.is_floating(kind):
         return Sign.SINGLE if kind == pa.float32() else Sign.FLOAT
     if types.is_decimal(kind):
         return Sign.DECIMAL if kind.precision <= 38 else Sign.FLOAT
     if types.is_date(kind) or types.is_timestamp(kind):
-        return Sign.DATE | Sign.TIME * types.is_timestamp(kind)
+        return Sign.DATE if types.is_date(kind) else Sign.DATE | Sign.TIME
     return Sign.TRUTH if kind == pa.bool_() else Sign.STRING if kind == pa.string() else Sign.DURATION
 
 

@@ -19,6 +19,8 @@ from pydantic import (
 
 from unpooled.protocol.errors import SettingsError, explain
 
+from .urls import split_url
+
 Split = Literal["rows", "columns", "blocks"]
 Format = Literal[
     "csv", "parquet", "arrow", "xlsx", "xls", "ods", "npy", "libsvm", "ijv", "matrixmarket",
@@ -36,7 +38,9 @@ def name_key(name: str) -> str:
 class Source(BaseModel):
     """A shard's files or database. What is left as None is worked out from each file."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
 
     version: Literal[1] = 1
     path: Path  # with only a `url` or a `query`, the TOML file itself
@@ -88,6 +92,13 @@ class Source(BaseModel):
         if webencodings.lookup(encoding) is None:
             raise ValueError('must be the name of an encoding, such as "utf-8" or "windows-1252"')
         return encoding
+
+    @field_validator("url")
+    @classmethod
+    def _known_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            split_url(url)
+        return url
 
     @model_validator(mode="after")
     def _ranges_fit_split(self) -> Self:

@@ -18,7 +18,9 @@ def page_of(block: Block, first_row: int) -> Page:
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), block.exact.schema) as stream:
             stream.write_table(block.exact.combine_chunks())
         arrays["exact"] = np.frombuffer(sink.getvalue(), np.uint8)
-    return Page(first_row, block.rows, {name: array for name, array in arrays.items() if array is not None})
+    return Page(
+        first_row, block.rows, {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
+    )
 
 
 def _exact(page: Page) -> Any:

@@ -1,4 +1,4 @@
-"""Brings each person's rows together, in the source's order. Views and counts of people then go page by page."""
+"""Brings each person's rows together, in the source's order, so that views and counts go page by page."""
 
 import math
 from collections.abc import Callable
@@ -32,12 +32,15 @@ def in_whole_people(fill: Fill) -> Fill:
 
     def whole(emit: Emit, known: Known) -> Contents:
         held: list[Block] = []
+        last = 0
 
         def add(block: Block) -> None:
+            nonlocal last
             if block.persons is None:
                 return emit(block)
+            before, last = last, int(block.persons[-1])
             if held:  # the last person of the block before may go on in this one
-                stop = int(block.persons.searchsorted(held[-1].persons[-1], "right"))  # type: ignore[index]
+                stop = int(block.persons.searchsorted(before, "right"))
                 held.extend([rows_of(block, slice(0, stop))] if stop else [])
                 if stop == block.rows:
                     return None

@@ -1,4 +1,4 @@
-"""Shards that are made from other shards, such as views. Each is built once, and lies in the first one's folder."""
+"""Shards that are made from others, such as views. Each is built once, in the first one's folder."""
 
 import hashlib
 import os
@@ -24,10 +24,10 @@ from unpooled_worker.sources.model import Known
 from .arrow_pages import batches_of, block_of
 from .building import Emit, write_pages
 from .page_files import Damaged, fetch, forget, write
-from .shard import MANIFEST, Shard, storing
+from .shard import MANIFEST, Pages, Shard, storing
 
 FORMAT = 1
-MAX_KEPT = 16  # for each dataset
+MAX_KEPT = 32  # for each dataset
 Make = Callable[[Path, Watch], Page]  # writes the pages, and returns their manifest
 
 
@@ -38,11 +38,11 @@ def _digest(*facts: object) -> str:
 class DerivedShards:
     def __init__(self) -> None:
         self._opened: dict[Path, Shard] = {}
-        self._in_use: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self._in_use: weakref.WeakSet[Pages] = weakref.WeakSet()
 
     def shard(self, bases: Sequence[Shard], recipe: object, make: Make, watch: Watch) -> Shard:
         """`recipe` has all that the result depends on, beside the bases."""
-        versions = [base.pages.folder.name for base in bases]
+        versions = [str(base.pages.folder) for base in bases]
         folder = bases[0].pages.folder / f"derived-{_digest(FORMAT, recipe)}-{_digest(versions)}"
         with storing():
             if not (shard := self._opened.get(folder)) or not (folder / MANIFEST).exists():
@@ -52,12 +52,12 @@ class DerivedShards:
             os.utime(folder)
         # Only the request holds the way to mend it, which keeps the bases' pages from being removed.
         shard = replace(shard, pages=replace(shard.pages, repair=partial(_build, folder, make)))
-        self._in_use.add(shard)
+        self._in_use.add(shard.pages)
         return shard
 
     def _tidy(self, newest: Path) -> None:
         """Removes the least recently used, and those that were made from older data."""
-        used = {shard.pages.folder for shard in list(self._in_use)} | {newest}
+        used = {pages.folder for pages in list(self._in_use)} | {newest}
         with suppress(FileNotFoundError):  # another request is tidying too
             folders = sorted(newest.parent.glob("derived-*/"), key=os.path.getmtime, reverse=True)
             for newer, folder in enumerate(folders):

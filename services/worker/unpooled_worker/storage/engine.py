@@ -17,6 +17,7 @@ class Engine:
     """Threads."""
 
     remote = False
+    page_values = 1 << 21
     memory_limit = 1 << 30  # for an analysis that keeps more than a page's worth
 
     def __init__(self, threads: int) -> None:

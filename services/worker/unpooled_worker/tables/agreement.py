@@ -1,5 +1,6 @@
 """What the parties settle about a dataset before they compute, until a shard, a policy or a party changes."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool
+from unpooled.lazy import lazy
 from unpooled_worker.aggregates.powers import Span
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import Split
@@ -38,6 +40,7 @@ class Agreement:
     clashes: set[int]  # columns whose labels the parties write in different letter case
     folded: set[int]  # those that are therefore in lower case
     people: int
+    personal: bool  # some party says who each row's person is
     span: Span  # covers every party's values
     # This party's own place in the table.
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
@@ -48,6 +51,20 @@ class Agreement:
     def repeats(self) -> bool:
         """Whether anyone has several rows."""
         return self.people < self.rows
+
+    @lazy
+    def form(self) -> str:
+        """All that a view of the dataset depends on, beside the shard."""
+        columns = self.columns
+        facts = (
+            columns.names,
+            columns.types,
+            columns.holds,
+            columns.digits,
+            columns.faults,
+            self.closed.tolist(),
+        )
+        return hashlib.sha256(repr([facts, sorted(self.clashes)]).encode()).hexdigest()
 
     @classmethod
     def reach(
@@ -62,7 +79,7 @@ class Agreement:
         max_levels: int,
     ) -> Self:
         rank, table = pool.group.rank, shard.table
-        own = ShardSchema.of(shard.source, table, terms)
+        own = ShardSchema.of(shard.source, table, terms, parties[rank])
         schemas = [*map(ShardSchema.model_validate_json, pool.share(own.model_dump_json().encode()))]
         columns = fit(parties, schemas)
         slots = np.where(columns.holders[rank], ALL_ZERO, ABSENT)
@@ -76,6 +93,7 @@ class Agreement:
         }
         closed = _closed(pool, parties, columns, {names[n]: why for n, why in closes(list(names)).items()})
         slots[closed != ""] = ABSENT
+        columns.persons.update(np.flatnonzero(closed == PERSON).tolist())  # a view's copies of the id
         clashes, stated = set[int](), {schema.letter_case for schema in schemas} - {None}
         if own.split != "columns" and stated != {"keep"}:
             clashes = case_clashes(pool, columns, table, slots, max_levels)
@@ -102,11 +120,24 @@ class Agreement:
             clashes=clashes - folded,
             folded=folded,
             people=people,
+            personal=any(schema.person for schema in schemas),
             span=(min(low, 0), max(high, 0)),
             first_row=(own.row_range or (0, 0))[0],
             slots=slots,
             labels=labels,
         )
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """A party's shard, with the types that all have agreed on."""
+
+    shard: Shard
+    agreement: Agreement
+    rank: int
+
+    def place(self, name: str) -> int:
+        return int(self.agreement.columns.find([name])[0])
 
 
 def _closed(

@@ -18,7 +18,7 @@ from unpooled_worker.pages import Page
 from unpooled_worker.sources.source import name_key
 
 from .coding import TRUTH, Coder, Factor, slot_of
-from .grouping import factors
+from .grouping import factors, people_at
 from .rows import Rows
 from .table import Table
 
@@ -136,12 +136,13 @@ def _count_codes(page: Page, coders: list[tuple[int, Coder]]) -> Integers:
 
 
 def _counted_factors(rows: Rows, terms: list[Term]) -> list[tuple[Factor, Integers]]:
+    """With the people at each code."""
     if not (found := factors(rows, terms)):
         return []
     coders = [(slot_of(rows.slots, factor.column), factor.coder) for factor in found]
     ends = np.cumsum([factor.coder.size for factor in found])
     counts = rows.table.pool.sum(sum(rows.map(_count_codes, coders), np.zeros(ends[-1], np.int64)))
-    pairs = zip(found, np.split(counts, ends[:-1]), strict=True)
+    pairs = zip(found, people_at(rows, found, np.split(counts, ends[:-1])), strict=True)
     return [(factor.counted(its, rows.table.limits.min_people), its) for factor, its in pairs]
 
 

@@ -7,14 +7,17 @@ from typing import Self
 
 import numpy as np
 
+from unpooled.lazy import lazy
 from unpooled.protocol.errors import LimitError, PolicyError, UsageError
 from unpooled.protocol.terms import MAX_GROUPS, PARTY, Label, Term
+from unpooled_worker.aggregates.levels import Levels
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.values import ColumnValues
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Page
 
 from .coding import ALL_ROWS, Coder, Factor, Partition, slot_of, stated_factors
+from .people import People
 from .rows import Rows
 from .schema import listed
 
@@ -30,6 +33,20 @@ class Counted:
     counts: Integers
 
 
+def level_coder(levels: Levels, column: int) -> Coder:
+    """To the column's levels as they are numbered."""
+    return Coder.listing(max(int(np.diff(levels.starts)[column]), 1) + 1, *levels.held_of(column), 0)
+
+
+def people_at(rows: Rows, found: Sequence[Factor], counts: Sequence[Integers]) -> list[Integers]:
+    """With each code of each factor, given the rows. Only a rule needs them."""
+    if not rows.table.agreed.repeats or rows.table.limits.min_people <= 1:
+        return [*counts]
+    return [
+        its[0, :-1] for its in People(rows).by_code([(slot_of(rows.slots, f.column), f.coder) for f in found])
+    ]
+
+
 def counted_levels(rows: Rows, columns: Integers, most: int) -> list[Counted | None]:
     """None for a column with over `most` levels."""
     if not len(columns):
@@ -39,7 +56,14 @@ def counted_levels(rows: Rows, columns: Integers, most: int) -> list[Counted | N
     levels = Profile(rows.values(columns, once=True), rows.table.pool, 0, limits).levels
     counts = np.zeros(levels.starts[-1], np.int64)
     counts[levels.levels] = levels.counts
-    labels = levels.reveal((counts >= rows.table.limits.min_people) & ~levels.too_many[levels.columns])
+    people = counts
+    if rows.table.agreed.repeats and rows.table.limits.min_people > 1:
+        coders = [(int(rows.slots[column]), level_coder(levels, at)) for at, column in enumerate(columns)]
+        sizes = np.diff(levels.starts)
+        people = np.concatenate(
+            [its[0, :size] for its, size in zip(People(rows).by_code(coders), sizes, strict=True)]
+        )
+    labels = levels.reveal((people >= rows.table.limits.min_people) & ~levels.too_many[levels.columns])
     found: list[Counted | None] = []
     for at, column in enumerate(columns.tolist()):
         first, stop = levels.starts[at : at + 2].tolist()
@@ -109,19 +133,28 @@ class Grouping:
         groups = np.flatnonzero((sizes > 0) & (np.subtract(shape, 1) > codes.T).all(axis=1))
         if len(groups) > MAX_GROUPS:
             raise LimitError(f"{names} make more groups than the limit of {MAX_GROUPS:,}")
-        if not len(groups) and not 0 < sizes.sum() < rows.table.limits.min_people:
+        if not len(groups) and not 0 < rows.people < rows.table.limits.min_people:
             raise UsageError(f"no row meets the conditions and has a value in {names}")
         with_rest = with_rest and bool(sizes[groups].sum() < sizes.sum())
         parts, size = np.full(count, len(groups) if with_rest else -1), len(groups) + with_rest
         parts[groups] = np.arange(len(groups))
         own, pooled = (np.bincount(parts + 1, n, size + 1)[1:].astype(np.int64) for n in (own, sizes))
         least = rows.table.limits.min_people
-        found = [f.counted(np.bincount(its, sizes), least) for f, its in zip(found, codes, strict=True)]
+        if any(factor.binned for factor in found):
+            people = people_at(rows, found, [np.bincount(its, sizes) for its in codes])
+            found = [factor.counted(its, least) for factor, its in zip(found, people, strict=True)]
         labels = [
             tuple(f.labels[code] for f, code in zip(found, its, strict=True)) for its in codes.T[groups]
         ]
         titles = [factor.title for factor in found]
         return cls(rows, titles, labels, Partition(coders, parts, size), own, np.append(pooled, sizes.sum()))
+
+    @lazy
+    def people(self) -> Integers:
+        """As `sizes`. One person may be in several parts."""
+        if not self.rows.table.agreed.repeats:
+            return self.sizes
+        return People(self.rows, self.partition).sizes() if self.titles else np.array([self.rows.people])
 
     def values(self, columns: Integers, overall: bool) -> ColumnValues:
         """Without groups, all the rows are the only part."""

@@ -24,6 +24,8 @@ from .schema import ABSENT
 from .table import Table
 
 T = TypeVar("T")
+# A person's rows are counted up to the next of these, so that no party learns the exact number.
+_SIZES = np.unique(np.ceil(1.2 ** np.arange(130)).astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,29 @@ class Rows:
         """Over all parties. It takes a round if the rows are filtered."""
         return int(self.table.pool.sum(np.array([self.own]))[0]) if self.filtered else self.table.agreed.rows
 
+    @lazy
+    def _people_by_size(self) -> Integers:
+        own = sum(self.map(_person_sizes), np.zeros(len(_SIZES), np.int64))
+        return self.table.pool.sum(own)
+
+    @lazy
+    def people(self) -> int:
+        """Over all parties. It takes a round if the rows are filtered."""
+        if not self.table.agreed.repeats:
+            return self.count
+        return int(self._people_by_size.sum()) if self.filtered else self.table.agreed.people
+
+    def most_rows(self, people: int = 1) -> int:
+        """So many people have no more rows than this. It takes a round if anyone has several."""
+        if not self.table.agreed.repeats:
+            return people
+        counts = np.diff(np.minimum(starts_of(self._people_by_size[::-1]), people))
+        return max(int(counts @ _SIZES[::-1]), people)
+
+    def fewest_people(self, rows: Integers) -> Integers:
+        """So many rows are of no fewer people."""
+        return -(-rows // self.most_rows())
+
     def watched_by(self, watch: Watch) -> Self:
         rows = replace(self, watch=watch)
         vars(rows)["count"] = self.count
@@ -153,6 +178,11 @@ class Rows:
             stores.append(whole.stores[0]._replace(slots=np.append(np.full(len(runs), ABSENT), slots)))
         rows = np.outer([*own, self.own][: parts + overall], slots != ABSENT).ravel().astype(np.int64)
         return replace(whole, stores=stores, rows=rows, text=np.tile(whole.text, parts + overall))
+
+
+def _person_sizes(page: Page) -> Integers:
+    sizes = np.diff(page.first_rows, append=page.rows)
+    return np.bincount(_SIZES.searchsorted(sizes), minlength=len(_SIZES))
 
 
 def _sorting(page: Page, function: Callable[..., T], slots: Integers, *arguments: Any) -> T:

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.analyses.summaries import ColumnType
 from unpooled.lazy import lazy
 from unpooled.protocol.errors import DataError, UsageError
 from unpooled.protocol.messages import Model
@@ -22,6 +24,7 @@ Type = Literal["scale", "nominal", "ordinal"]
 Range = tuple[int, int]
 ABSENT = -1  # the slot of a column that another party holds
 ALL_ZERO = 1 << 40  # the slot of a sparse column that has no entry at this party
+VIEW = Path("the view")
 _NUMBERED = re.compile(r"c\d+")
 # The first of these that holds every party's values is the column's type.
 _NARROWEST: tuple[ValueType, ...] = (
@@ -57,7 +60,9 @@ class ShardSchema(Model):
     column_range: Range | None
 
     @classmethod
-    def of(cls, source: Source, table: Contents, terms: str) -> Self:
+    def of(cls, source: Source, table: Contents, terms: str, party: str) -> Self:
+        """A view's faults are its datasets', which name their party already."""
+        blamed = "" if source.path == VIEW else f"{party}: "
         return cls(
             split=source.split,
             terms=terms,
@@ -66,7 +71,7 @@ class ShardSchema(Model):
             fits=[column.fits for column in table.columns],
             digits={at: column.digits for at, column in enumerate(table.columns) if any(column.digits)},
             numerals={at: column.numerals for at, column in enumerate(table.columns) if column.numerals},
-            faults={at: column.fault for at, column in enumerate(table.columns) if column.fault},
+            faults={at: blamed + column.fault for at, column in enumerate(table.columns) if column.fault},
             person=source.person or None,
             letter_case=source.letter_case,
             declared=[column.declared for column in table.columns],
@@ -90,7 +95,7 @@ class Columns:
     """The pooled table's columns."""
 
     names: list[str]
-    types: list[Type]
+    types: list[ColumnType]
     holds: list[ValueType]
     digits: dict[int, tuple[int, int]]
     faults: dict[int, str]  # a request that uses such a column fails. SQL can still use one that holds text
@@ -112,7 +117,7 @@ class Columns:
 
     @lazy
     def categorical(self) -> NDArray[np.bool_]:
-        return np.array([kind != "scale" for kind in self.types], np.bool_)
+        return np.array([kind in ("nominal", "ordinal") for kind in self.types], np.bool_)
 
     @lazy
     def _by_key(self) -> dict[str, int]:
@@ -168,8 +173,8 @@ def fit(parties: Sequence[str], schemas: Sequence[ShardSchema]) -> Columns:
     for row, (start, stop) in zip(holders, ranges, strict=True):
         row[start:stop] = True
     faults = _lacking(parties, schemas, names, places) if splits[0] == "rows" else {}
-    for party, schema, own in reversed([*zip(parties, schemas, places, strict=True)]):
-        faults |= {int(own[at]): f"{party}: {fault}" for at, fault in schema.faults.items()}
+    for schema, own in reversed([*zip(schemas, places, strict=True)]):
+        faults |= {int(own[at]): fault for at, fault in schema.faults.items()}
     persons = {by_key[key] for o in schemas if o.person and (key := name_key(o.person)) in by_key}
     return Columns(names, *_types(parties, schemas, names, places, faults), persons, places, holders)
 
@@ -329,16 +334,16 @@ def _types(
     names: list[str],
     places: list[NDArray[np.int64]],
     faults: dict[int, str],
-) -> tuple[list[Type], list[ValueType], dict[int, tuple[int, int]], dict[int, str], set[int]]:
+) -> tuple[list[ColumnType], list[ValueType], dict[int, tuple[int, int]], dict[int, str], set[int]]:
     columns: list[list[_Held]] = [[] for _ in names]
     for party, schema, own in zip(parties, schemas, places, strict=True):
         for at, place in enumerate(own.tolist()):
             columns[place].append(_Held(party, schema, at))
-    types: list[Type] = []
+    types: list[ColumnType] = []
     holds: list[ValueType] = []
-    digits, whole = {}, set()
+    digits, whole = dict[int, tuple[int, int]](), set[int]()
     for place, (name, parts) in enumerate(zip(names, columns, strict=True)):
-        kind, stated = _common(parts), {kind: p.party for p in parts if (kind := p.schema.declared[p.at])}
+        kind, stated = _common(parts), {said: p.party for p in parts if (said := p.schema.declared[p.at])}
         if place in faults:
             mixed = all(p.holds == "text" for p in parts if p.at in p.schema.faults)
             kind = "text" if mixed and len(parts) == len(parties) else "nothing"
@@ -367,5 +372,7 @@ def _types(
             }
             whole |= {place} if numerals - {""} == {"1", "1.0"} else set()
         holds.append(kind)
-        types.append(next(iter(stated), "nominal" if kind in LABELLED and place not in faults else "scale"))
+        usual: ColumnType = "nominal" if kind in LABELLED and place not in faults else "scale"
+        types.append(next(iter(stated), usual))
+        types[-1] = "date" if types[-1] == "scale" and kind in DATED else types[-1]
     return types, holds, digits, faults, whole

@@ -1,4 +1,4 @@
-"""Where parties spell one value differently: what is surely the same is merged, and letter case is found out."""
+"""Parties may spell one value differently. What is surely the same is merged; letter case is found out."""
 
 import re
 

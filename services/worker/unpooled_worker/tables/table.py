@@ -9,6 +9,7 @@ import numpy as np
 from unpooled.exact.pool import MaskedPool, Pool
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
 from unpooled.protocol.terms import PARTY, Term
+from unpooled.protocol.views import View
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.model import MAX_LABELS
@@ -39,6 +40,8 @@ class Table:
     name: str
     agreed: Agreement
     shard: Shard
+    view: View | None  # that made the shard
+    size_of: Callable[[View], tuple[int, int]]  # this party's rows and people in a part of that view
     where: Sequence[Term]
     limits: Limits
     pool: MaskedPool

@@ -113,7 +113,7 @@ def make_plan(request: Boost, table: Table, release: Release) -> Plan:
         released,
         np.array(base_score, np.float32),
         any(sparse),
-        table.limits.min_tail,
+        table.limits.min_tail and 1 + max(r.rows.most_rows(table.limits.min_tail - 1) for r in readings),
         min(memory),
         readings,
     )

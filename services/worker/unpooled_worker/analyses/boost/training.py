@@ -71,8 +71,10 @@ class Training:
                 checkpoints.save(rounds, self._round())
         checkpoints.discard()
         kept = self._trees[: self._best + 1] if request.early_stopping_rounds else self._trees
+        rows, people = release.rows(self._table)
         return Ensemble(
-            rows=release.rows(self._table),
+            rows=rows,
+            people=people,
             features=plan.features,
             numbers=plan.numbers,
             width=plan.width,

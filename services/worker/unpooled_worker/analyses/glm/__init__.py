@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from unpooled.analyses.glm import Fitted, Glm
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.figures import Figures
-from unpooled_worker.arrays import Floats, Integers
+from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
+from unpooled_worker.pages import Page
 from unpooled_worker.tables.design import INTERCEPT, Design, model_variables
+from unpooled_worker.tables.people import People
 from unpooled_worker.tables.row_keys import key_sum
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
@@ -22,21 +24,28 @@ from .fit import CONTEXT, CrossProducts, solve
 from .influence import influence
 
 
+def _incomplete(page: Page, slots: Integers) -> list[Flags]:
+    return [np.any([np.isnan(page.column(slot)) for slot in slots], axis=0)]
+
+
 def compute(request: Glm, table: Table, release: Release) -> Fitted:
     table.require_rows("a regression")
     variables = model_variables(request, table)
-    rows = Rows.of(table, np.array([v.column for v in variables if v.column >= 0], np.int64), complete=True)
+    columns = np.array([v.column for v in variables if v.column >= 0], np.int64)
+    rows = Rows.of(table, columns, complete=True)
     if not (n := rows.count):
         raise DataError("no row has a value in every column of the model")
 
     def keys() -> Integers:
         return np.array([sum(rows.map(key_sum, kind=rows.keyed))])
 
-    counts = release.counts(rows, Counts(np.array([n]), Rows.of(table, np.zeros(0, np.int64)).count, keys))[
-        :, 0
-    ]
-    reply = partial(Fitted, rows=counts)
-    if n < table.limits.min_people:  # even which levels there are would describe them
+    every, people = Rows.of(table, np.zeros(0, np.int64)), None
+    if table.agreed.repeats and table.limits.keyed:
+        every = Rows.of(table, columns)
+        people = np.array([[rows.people], People(every).having((1,), _incomplete, every.slots[columns])])
+    counts = release.counts(rows, Counts(np.array([n]), every.count, keys, people))[:, 0]
+    reply = partial(Fitted, rows=counts, people=release.people(rows, counts[:1]))
+    if rows.people < table.limits.min_people:  # even which levels there are would describe them
         *names, outcome = [INTERCEPT, *(variable.name for variable in variables)]
         nothing = counts[0].following(np.zeros((3, len(names)))), counts[0].following(np.zeros(3))
         return reply(
@@ -58,7 +67,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
 
 def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates, int]:
     """The estimates, their standard errors, the two deviances and the likelihood; and the iterations."""
-    n, width, limits = design.count, len(design.names) - 1, design.rows.table.limits
+    n, width, limits = design.rows.people, len(design.names) - 1, design.rows.table.limits
     products, none = CrossProducts.of(request, design), np.zeros(width, np.int64)
     people, certain = none + n, np.zeros(width)
     overall = n  # the fewest people on one side of the outcome

@@ -1,5 +1,6 @@
 """The counts of people that a model's terms stand on, read from its cross products."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +12,7 @@ from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import least_count
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.design import Design, DesignMatrix
+from unpooled_worker.tables.people import People
 
 _CERTAIN = 40.0  # a linear predictor at which a row no longer weighs on the fit
 
@@ -22,9 +24,20 @@ def _page_sides(page: Page, matrix: DesignMatrix, floors: Floats, mean: Floats, 
     return sums
 
 
+def _page_pairs(page: Page, matrix: DesignMatrix, floors: Floats, members: Integers) -> Iterator[Flags]:
+    """For each pair of sides, and of a side and an outcome above 0, the rows that are on both."""
+    weights = members.astype(float)
+    chunks = (np.vstack([weights @ (d > floors[:, None]) > 0.5, d[-1:] > 0]) for d in matrix.chunks(page))
+    sides = np.hstack([*chunks])
+    return (sides & side for side in sides)
+
+
 @dataclass(frozen=True)
 class Cells:
-    """A term with two values splits the rows. Arrays go by term, as those of the design do."""
+    """A term with two values splits the rows. Arrays go by term, as those of the design do.
+
+    Where anyone has several rows, the counts are of the people who have such a row.
+    """
 
     splits: Flags
     shares: Floats  # of the rows that have the higher value
@@ -32,6 +45,7 @@ class Cells:
     members: Integers  # (2, terms, terms): each side as a sum and difference of the terms' higher values
     sides: Integers  # (2, terms): the rows with the higher value, and those of the variable's reference
     events: Integers  # their sums of the outcome, if that is a count or has two values
+    non_events: Integers
     between: int  # the least count in the table of two variables, if no predictor is continuous
 
     @classmethod
@@ -56,12 +70,24 @@ class Cells:
         reference = np.eye(len(runs), dtype=np.int64)[0] - np.equal.outer(design.variables, design.variables)
         levels = np.array([np.eye(len(runs), dtype=np.int64), reference]) * splits[:, None]
         predictors = levels[:, :-1].reshape(-1, len(runs))
-        between = least_count((predictors @ table @ predictors.T).ravel(), axis=0) * splits[:-1].all()
-        return cls(splits, shares, gaps, levels, levels @ table[:, 0], levels @ table[:, -1], int(between))
-
-    @property
-    def non_events(self) -> Integers:
-        return np.asarray((self.sides - self.events) * self.splits[-1])
+        sides, events, pairs = levels @ table[:, 0], levels @ table[:, -1], predictors @ table @ predictors.T
+        others = (sides - events) * splits[-1]
+        if design.rows.table.agreed.repeats:
+            floors = np.append(0, (gram[0, 1:] / n).astype(float))
+            sought = np.flatnonzero(levels.reshape(-1, len(runs)).any(axis=1))
+            shape, chosen = (len(sought) + 1,) * 2, levels.reshape(-1, len(runs))[sought]
+            people = np.zeros((2 * len(runs) + 1,) * 2, np.int64)
+            places = np.append(sought, -1)
+            people[np.ix_(places, places)] = People(design.rows).having(
+                shape, _page_pairs, design.matrix, floors, chosen
+            )
+            higher = -1 if counted else len(runs) - 1
+            sides, events, others = (
+                its[:-1].reshape(2, -1) for its in (people.diagonal(), people[higher], people[-2])
+            )
+            pairs = people[:-1, :-1].reshape(2, len(runs), 2, -1)[:, :-1, :, :-1]
+        between = least_count(pairs.ravel(), axis=0) * splits[:-1].all()
+        return cls(splits, shares, gaps, levels, sides, events, others, int(between))
 
     def for_terms(self, *counts: Integers) -> Integers:
         """The least on either side of each term. The intercept stands on every reference."""
@@ -79,7 +105,9 @@ class Cells:
         sides = Sides(np.moveaxis(self.members @ sums.T, -1, 0))
         shares = sides.shares()[..., :-1]
         largest = np.column_stack([shares[:, 1].max(axis=-1), shares[..., 1:].max(axis=1)])
-        return self.for_terms(sides.differing(design.profile.few_levels[run])), largest
+        return self.for_terms(
+            design.rows.fewest_people(sides.differing(design.profile.few_levels[run]))
+        ), largest
 
     def certain(self, least: int) -> Floats:
         """Coefficients of the centred terms that fit a few people with one outcome perfectly; else 0.

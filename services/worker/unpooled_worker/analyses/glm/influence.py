@@ -25,7 +25,7 @@ class _Pull:
 
 
 def _page_pulls(page: Page, pull: _Pull) -> Floats:
-    sums, width = np.zeros(len(pull.scales)), len(pull.centres)
+    moves, width = [], len(pull.centres)
     for design in pull.matrix.chunks(page):
         terms = np.empty((2, width + 2, design.shape[1]))
         for beta, its in zip(pull.betas, terms, strict=True):
@@ -37,9 +37,10 @@ def _page_pulls(page: Page, pull: _Pull) -> Floats:
                 row_terms(
                     design, pull.centres, beta, pull.family == "poisson", np.empty_like(design[:-1]), its
                 )
-        moves = np.vstack([pull.inverse @ terms[0, :width], terms[:, width]])
-        sums += eighth_power(moves / pull.scales[:, None]).sum(axis=1)
-    return sums
+        moves.append(np.vstack([pull.inverse @ terms[0, :width], terms[:, width]]) / pull.scales[:, None])
+    if "persons" in page.arrays:
+        moves = [np.add.reduceat(np.hstack(moves), page.first_rows, axis=1)]
+    return sum((eighth_power(part).sum(axis=1) for part in moves), np.zeros(len(pull.scales)))
 
 
 @np.errstate(all="ignore")

@@ -1,0 +1,62 @@
+"""A view: the rows that a query, filters and derived columns make of each party's datasets."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from unpooled.protocol.errors import UsageError, explain
+from unpooled.protocol.messages import Model, Name
+from unpooled.protocol.terms import ColumnName
+
+MAX_STEPS = 200
+Sql = Annotated[str, Field(min_length=1, max_length=200_000)]
+
+
+class Step(Model):
+    """A filter or, with `column`, a derived column."""
+
+    sql: Sql
+    column: ColumnName | None = None
+    label: ColumnName | None = None  # for a filter, in a cohort's flow
+
+
+class View(Model):
+    """Without `sql`, its steps begin with the dataset that is asked."""
+
+    sql: Sql | None = None
+    steps: tuple[Step, ...] = Field((), max_length=MAX_STEPS)
+    tables: tuple[Name, ...] = Field((), max_length=64)  # the datasets that its SQL names
+
+    @classmethod
+    def of_query(cls, sql: str) -> "View":
+        """Raises UsageError for a fault in its syntax."""
+        from unpooled import syntax  # late, since DuckDB takes a while to load
+
+        view = cls._checked(sql=sql)
+        if not (view := view._naming(syntax.parsed(sql))).tables:
+            raise UsageError("the query reads no dataset; a view reads no file")
+        return view
+
+    def then(self, sql: str, **step: str | None) -> "View":
+        from unpooled import syntax
+
+        view = self._checked(**dict(self) | {"steps": [*self.steps, {"sql": sql, **step}]})
+        return view._naming(
+            syntax.expression(sql, repr(step["column"]) if "column" in step else "the filter")
+        )
+
+    def _naming(self, tree: dict[str, Any]) -> "View":
+        from unpooled import syntax
+
+        names = [".".join(table["qualified_name"]["path"]) for table in syntax.tables(tree)]
+        try:
+            return self._checked(**dict(self) | {"tables": [*dict.fromkeys([*self.tables, *names])]})
+        except UsageError:
+            raise UsageError(f"a view reads up to 64 datasets and nothing else, not {names[:3]}") from None
+
+    @classmethod
+    def _checked(cls, **fields: Any) -> "View":
+        try:
+            return cls(**fields)
+        except ValidationError as error:
+            raise UsageError(explain(error)) from None
