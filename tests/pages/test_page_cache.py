@@ -291,3 +291,15 @@ def test_a_load_that_stands_still_ends_the_request(tmp_path, monkeypatch):
             with pytest.raises(unpooled.StorageError, match=r"table\.csv has not advanced"):
                 source.current(unwatched)
         np.testing.assert_array_equal(matrix(source.current(unwatched)), table())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not say who writes a file")
+def test_a_file_whose_writer_has_paused_is_no_short_table(tmp_path, monkeypatch):
+    monkeypatch.setattr("unpooled_worker.storage.cache._QUIET_SECONDS", 0)
+    with (path := tmp_path / "table.csv").open("w") as writer, cached(path) as source:
+        print("a\n1\n2", file=writer, flush=True)
+        with pytest.raises(unpooled.StorageError, match="still open for writing"):
+            source.current(unwatched)
+        writer.close()
+        with path.open():  # a reader is no hindrance
+            assert source.current(unwatched).table.rows == 2

@@ -1,5 +1,7 @@
 """What earlier releases stored still opens. The files in `version_1` were written by the release itself."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -9,13 +11,31 @@ from unpooled_worker.cli.commands import audit
 FIRST = Path(__file__).parent / "version_1"
 
 
+def first_folder(cache, path, page_values):
+    """Where the release kept a file's pages. It depends on the file's place, so it cannot be stored."""
+
+    def digest(*facts):
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+    source = (FIRST / "source.json").read_text().strip().replace('"/data.csv"', json.dumps(str(path)))
+    status = path.stat()
+    stamps = {str(path): (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)}
+    return cache / "pages" / digest(source) / digest(1, "0.1.0", page_values, stamps)
+
+
 async def test_a_boosting_run_goes_on_from_its_checkpoints():
     asked = {"trees": 5, "max_depth": 2}
     async with cluster([FIRST / "p0.csv", FIRST / "p1.csv"]) as running:
         fresh = await running.data.boost("y", **asked)
-        for shard in running.folder.glob("cache/pages/*/*/manifest"):
-            shutil.copytree(FIRST / "checkpoints", shard.parent, dirs_exist_ok=True)
+        folders = []
+        for rank, settings in enumerate(running.settings):
+            await running.stop(rank)
+            folders.append(first_folder(settings.cache_dir, FIRST / f"p{rank}.csv", settings.page_values))
+            shutil.rmtree(folders[-1].parent)
+            shutil.copytree(FIRST / "checkpoints", folders[-1])
+            await running.start(rank)
         resumed = await running.data.boost("y", **asked)
+        assert not any(folder.exists() for folder in folders)
     assert resumed.resumed == 3
     assert resumed.to_json() == fresh.to_json()
 
