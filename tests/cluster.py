@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ def saved(folder, name, shard):
         np.save(path, shard)
     else:
         path.write_text(shard if isinstance(shard, str) else shard.to_csv(index=False))
+    os.utime(path, (0, 0))  # or the worker waits to see whether more is appended
     return path
 
 

@@ -22,8 +22,27 @@ def test_json(tmp_path, capsys):
         "comma",
     )
     x, ward = found["columns"].values()
+    assert x.pop("value_type") == "float"
     assert x == {"holds": "numbers", "type": "scale", "count": 2, "missing": 1, "min": 1.5, "max": "inf"}
     assert (ward["type"], ward["categories"], ward["first_labels"]) == ("nominal", 2, ["North", "South"])
+
+
+@pytest.mark.parametrize(
+    ("stated", "ids"), [({}, ["PatientID", "key"]), ({"person": False}, []), ({"person": "key"}, None)]
+)
+def test_a_repeated_id_is_pointed_out(tmp_path, capsys, stated, ids):
+    rows = "".join(
+        f"{row % 50},k{row // 3},{row},{row * 7 % 40},2024-01-{row % 9 + 1:02}\n" for row in range(90)
+    )
+    found = report(capsys, describe(save(tmp_path, "PatientID,key,visit_id,age,day\n" + rows), **stated))
+    assert found.get("repeated_ids") == ids and found.get("people") == (30 if ids is None else None)
+    assert [found["columns"]["day"][key] for key in ("type", "min")] == ["date", "2024-01-01"]
+
+
+def test_a_faulty_column_is_shown_with_the_others(tmp_path, capsys):
+    with pytest.raises(DataError, match="column 'crp', line 3"):
+        inspect(save(tmp_path, "age,crp\n40,7\n50,<5\n60,9\n"))
+    assert "40 to 60" in capsys.readouterr().out
 
 
 def test_absent_entries_count_as_zeros(tmp_path, capsys):

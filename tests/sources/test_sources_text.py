@@ -129,6 +129,7 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         ("1,2\n3,4\n", {}, {"c1": [1, 3], "c2": [2, 4]}),
         ("?,2\n3,-inf\n", {}, {"c1": [None, 3], "c2": [2, -np.inf]}),
         ("1,5;2\n3;4,25\n", {}, {"c1": [1.5, 3], "c2": [2, 4.25]}),
+        ("a;b;c;d\nx;1.2.2024;y;9,5\n", {}, {"a": ["x"], "b": ["2024-02-01"], "c": ["y"], "d": [9.5]}),
         ("kg\n70,5\n80\n", {}, {"kg": [70.5, 80]}),
         ("A title\n\nkg\n70\n", {}, {"kg": [70]}),
         ("ward\nNew Wing\nOld Wing\n", {}, {"ward": ["New Wing", "Old Wing"]}),

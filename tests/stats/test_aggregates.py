@@ -210,7 +210,7 @@ async def test_text_that_is_named_is_not_taken_for_zero():
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        (["", ""], "no columns"),
+        (["a\n1\n", ""], "p1: data-p1.csv: the file is empty"),
         (["a,b\n1,2\n", "5,6\n7,8\n"], "p1 has no header"),
         (["who,what\nx,y\nx,y\n", "Secret,Illness\nx,y\nx,y\n"], "no column name in common"),
         (["name,age\r\r\nSecret,unknown\r\r\nx,3\r\r\ny,4\r\r\nz,5\r\r\n"], "a word among numbers"),
@@ -228,5 +228,4 @@ async def test_a_record_is_not_quoted_as_a_header(parts, message):
 async def test_codes_saved_as_text_do_not_become_numbers(tmp_path):
     pd.DataFrame({"postcode": ["90210", "01234"]}).to_parquet(tmp_path / "a.parquet")
     async with cluster([tmp_path / "a.parquet"]) as running:
-        with pytest.raises(unpooled.DataError, match=r"'postcode', row 2: .* leading zeros"):
-            await running.data.describe()
+        assert (await running.data.describe())["postcode"]["levels"] == {"01234": 1, "90210": 1}

@@ -156,7 +156,7 @@ async def test_many_quantiles_of_many_columns():
                 await running.data.quantile(bad)
 
 
-@pytest.mark.parametrize("parts", [["a,b\n", "a,b\n"], ["a,b\n1,\n", ""]])
+@pytest.mark.parametrize("parts", [["a,b\n", "a,b\n"], ["a,b\n1,\n", "a,b\n"]])
 async def test_a_table_with_next_to_nothing(parts):
     async with cluster(parts) as running:
         described = await running.data.describe()

@@ -29,6 +29,7 @@ SAMPLES = {
     "per_row": {"statistic": "sum"},
     "quantile": {"q": [0.5]},
     "describe": {},
+    "flow": {},
     "table1": {"by": "g"},
     "crosstab": {"row": "g", "column": "y"},
     "univar": {"types": [1, 2, 2]},

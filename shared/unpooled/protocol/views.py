@@ -12,7 +12,7 @@ MAX_STEPS = 200
 Sql = Annotated[str, Field(min_length=1, max_length=200_000)]
 
 
-class Step(Model):
+class ViewStep(Model):
     """A filter or, with `column`, a derived column."""
 
     sql: Sql
@@ -24,13 +24,13 @@ class View(Model):
     """Without `sql`, its steps begin with the dataset that is asked."""
 
     sql: Sql | None = None
-    steps: tuple[Step, ...] = Field((), max_length=MAX_STEPS)
+    steps: tuple[ViewStep, ...] = Field((), max_length=MAX_STEPS)
     tables: tuple[Name, ...] = Field((), max_length=64)  # the datasets that its SQL names
 
     @classmethod
     def of_query(cls, sql: str) -> "View":
         """Raises UsageError for a fault in its syntax."""
-        from unpooled import syntax  # late, since DuckDB takes a while to load
+        from unpooled.protocol import syntax  # late, since DuckDB takes a while to load
 
         view = cls._checked(sql=sql)
         if not (view := view._naming(syntax.parsed(sql))).tables:
@@ -38,7 +38,7 @@ class View(Model):
         return view
 
     def then(self, sql: str, **step: str | None) -> "View":
-        from unpooled import syntax
+        from unpooled.protocol import syntax
 
         view = self._checked(**dict(self) | {"steps": [*self.steps, {"sql": sql, **step}]})
         return view._naming(
@@ -46,7 +46,7 @@ class View(Model):
         )
 
     def _naming(self, tree: dict[str, Any]) -> "View":
-        from unpooled import syntax
+        from unpooled.protocol import syntax
 
         names = [".".join(table["qualified_name"]["path"]) for table in syntax.tables(tree)]
         try:

@@ -1,4 +1,3 @@
-
 from unpooled.analyses.schema import Schema, SchemaReply
 from unpooled_worker.findings import Release
 from unpooled_worker.tables.table import Table

@@ -74,7 +74,9 @@ class GuardedRelease(ExactRelease):
             return figures
         draws = count_draws(guard, rows, found.values * touched, people[0], found.keys)
         cases, places = np.unique(
-            np.vstack([found.values, draws, nearby, people])[:, touched], axis=1, return_inverse=True
+            np.vstack([found.values, draws, nearby, people], dtype=float)[:, touched],
+            axis=1,
+            return_inverse=True,
         )
         shown = [figures]
         for count, draw, forced, *behind in cases.T.tolist():

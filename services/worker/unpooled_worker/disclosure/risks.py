@@ -140,7 +140,9 @@ class Risks:
             values[levels.held] = levels.held_values
             usual[levels.runs[cells]] = values[levels.levels[cells]]
             differing = np.minimum(self.counter.differing(self.slots, usual), differing)
-        few = self.guard.small(differing) & ((mode >= self.guard.rules.least) | (self._level_sizes == 2))
+        few = self.guard.small(differing) & (
+            (self.people - differing >= self.guard.rules.least) | (self._level_sizes == 2)
+        )
         # That a group has nobody at a level would put the level's few people into the other groups.
         none = (self._level_sizes == 1) & self.rare_level & self.few_levels & (not self.guard.waived)
         return np.asarray((few | none) & self.numbers)

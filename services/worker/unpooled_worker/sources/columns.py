@@ -24,7 +24,7 @@ from .source import name_key
 _FLOAT, _INTEGER = pa.float64(), pa.int64()
 
 
-class Cells:
+class BatchCells:
     """A batch's columns, but those of plain numbers. Their text is looked at together, each spelling once."""
 
     def __init__(
@@ -107,7 +107,7 @@ class ColumnReader:
             return [*days(moments[moments != dates.NO_DATE])]
         return notation.marker_values(self.markers) if self.way.form in ("numbers", "durations") else []
 
-    def read(self, cells: Cells) -> Converted:
+    def read(self, cells: BatchCells) -> Converted:
         typed, places = (
             cells.typed.get(self.slot),
             cells.places[self.slot] if self.slot in cells.texts else None,
@@ -137,7 +137,7 @@ class ColumnReader:
                 values[cells.blank[places]] = cells.empty
         return Converted(values, exact)
 
-    def _present(self, cells: Cells, places: Integers) -> Mask:
+    def _present(self, cells: BatchCells, places: Integers) -> Mask:
         if cells.verbatim:
             return to_numpy(cells.texts[self.slot].is_valid())
         # Text that has a type, or is stated as such, means what it says: NA is Namibia.
@@ -147,7 +147,7 @@ class ColumnReader:
             missing = missing | notation.among(cells.spellings.cells, [*self.markers])
         return np.asarray(~missing[places])
 
-    def _see_text(self, cells: Cells, places: Integers, present: Mask) -> int:
+    def _see_text(self, cells: BatchCells, places: Integers, present: Mask) -> int:
         evidence, literal = self.evidence, self.slot not in cells.untyped or self.evidence.stated == "text"
         each = present * (Sign.STRING if literal else cells.spellings.signs[places])
         if cells.empty is not None:
@@ -163,7 +163,7 @@ class ColumnReader:
                 evidence.spots[sign] = Spot(cells.job, int(cells.lines[row]), cell, stray)
         return signs
 
-    def _see_typed(self, cells: Cells, array: pa.Array) -> int:
+    def _see_typed(self, cells: BatchCells, array: pa.Array) -> int:
         signs = signs_of(array)
         if cells.parsed and signs == Sign.FLOAT:  # a cell's number has no type of its own
             signs = Sign.PLAIN
@@ -179,7 +179,9 @@ class ColumnReader:
             self.evidence.spots.setdefault(sign, Spot(cells.job, int(cells.lines[first])))
         return signs
 
-    def _as_labels(self, cells: Cells, typed: pa.Array, places: Integers | None, present: Mask) -> Converted:
+    def _as_labels(
+        self, cells: BatchCells, typed: pa.Array, places: Integers | None, present: Mask
+    ) -> Converted:
         spellings = None if places is None else cells.spellings.cells
         if typed is not None:
             texts = as_text(typed)

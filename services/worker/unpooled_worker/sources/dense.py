@@ -17,7 +17,7 @@ from unpooled.protocol.errors import DataError
 from . import persons
 from .arrays import Floats, Integers, strings, to_arrow
 from .blocks import rows_of, stacked
-from .columns import Cells, ColumnReader
+from .columns import BatchCells, ColumnReader
 from .job import MAX_DENSE_COLUMNS, Job, state
 from .model import Block, Contents, Known, Misread
 from .naming import Statements, column_names, repeated
@@ -129,7 +129,7 @@ class DenseTable:
         for column, cell in zip(self._own[len(plain) :], self._constants, strict=True):
             cells = strings([cell]).take(to_arrow(np.zeros(len(lines), np.int32)))
             others.append((column, pa.StructArray.from_arrays([cells], ["text"])))
-        cells = Cells(self._job, lines, others, typed, self._empty, self._verbatim)
+        cells = BatchCells(self._job, lines, others, typed, self._empty, self._verbatim)
         for column, _ in others:
             values[column.slot], kept = column.read(cells)
             exact |= {} if kept is None else {str(column.slot): kept}

@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 
 from .arrays import strings, words_of
+from .dates import is_date
 from .job import MAX_LINE_LENGTH, Job, state
 from .layout import FileLayout, Row, find_layout
 from .notation import DEFAULT_MISSING, PADDING, is_number
@@ -95,7 +96,9 @@ def _likeliest(job: Job, lines: list[str]) -> str:
         tail = rows[len(rows) // 2 :][-20:]
         if 2 * sum(len(cells) > 1 for cells in tail) >= len(tail) or len(rows[0]) > 1:
             width, alike = Counter(map(len, rows)).most_common(1)[0]
-            scores[separator] = (width > 1, _numeric_share(tail), alike)
+            # A decimal comma leaves a number after it too, but the true separator frees more of them.
+            values = sum(is_number(cell) or is_date(cell) for cells in tail[-5:] for cell in cells[:200])
+            scores[separator] = (width > 1, values, _numeric_share(tail), alike)
     usual = max(scores, key=scores.__getitem__, default=None)
     for separator in _RARE_SEPARATORS:
         if separator in text and _parts_cells(job, lines, separator, usual):

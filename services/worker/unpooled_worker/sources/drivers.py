@@ -39,7 +39,7 @@ _PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_00
 
 
 @dataclass
-class _Session:
+class _Reading:
     """What a driver shares with the thread that waits for it."""
 
     job: Job
@@ -54,7 +54,7 @@ class _Session:
 
 
 # A driver yields the names, then for each batch its length and columns. None stands for a column of bytes.
-Driver = Callable[[_Session], Iterator[list[Any]]]
+Driver = Callable[[_Reading], Iterator[list[Any]]]
 
 
 def read_query(job: Job, file: Path, table: DenseTable) -> None:
@@ -62,7 +62,7 @@ def read_query(job: Job, file: Path, table: DenseTable) -> None:
     job.note("format", kind)
     driver = {"postgresql": _postgresql, "sqlite": _sqlite, "duckdb": _duckdb}[kind]
     with ExitStack() as stack:
-        results = _attended(_Session(job, file, ExitStack()), driver, stack)
+        results = _attended(_Reading(job, file, ExitStack()), driver, stack)
         if not (header := next(results)):
             raise job.error("the query gives no columns; it must be a SELECT")
         kept, first = table.begin(job, header, len(header)), 1
@@ -91,7 +91,7 @@ def _fault(column: pa.Array | None) -> str:
     return ""
 
 
-def _attended(session: _Session, driver: Driver, outer: ExitStack) -> Iterator[list[Any]]:
+def _attended(session: _Reading, driver: Driver, outer: ExitStack) -> Iterator[list[Any]]:
     """Run the driver in a thread of its own, since a call that waits for a database cannot be left."""
     job, stopped = session.job, threading.Event()
     results: Queue[list[Any] | BaseException | None] = Queue(1)
@@ -149,7 +149,7 @@ def _passing(error: DataError) -> DataError:
     return error
 
 
-def _failure(session: _Session, error: Exception) -> DataError:
+def _failure(session: _Reading, error: Exception) -> DataError:
     """The database's own words may quote a cell or a host, so they stay at the party."""
     said = str(error)
     for secret in filter(None, (session.password, quote(session.password, safe=""))):
@@ -177,7 +177,7 @@ _DATES = {"date", "timestamp without time zone", "timestamp with time zone"}
 _NUMERIC = {"numeric", "money"}
 
 
-def _postgresql(session: _Session) -> Iterator[list[Any]]:
+def _postgresql(session: _Reading) -> Iterator[list[Any]]:
     # Not through its DB-API, which loads pandas.
     driver = session.job.library("adbc_driver_postgresql", "databases")
     adbc, enter = session.job.library("adbc_driver_manager", "databases"), session.stack.enter_context
@@ -208,7 +208,7 @@ def _postgresql(session: _Session) -> Iterator[list[Any]]:
         yield [len(batch), *(_numeric(column) if kind in _NUMERIC else column for column, kind in columns)]
 
 
-def _postgresql_url(session: _Session) -> str:
+def _postgresql_url(session: _Reading) -> str:
     """With our settings first, so that the party's own win."""
     job = session.job
     settings = {
@@ -250,7 +250,7 @@ def _numeric(digits: pa.Array) -> pa.Array:
 _SQLITE = threading.Lock()
 
 
-def _sqlite(session: _Session) -> Iterator[list[Any]]:
+def _sqlite(session: _Reading) -> Iterator[list[Any]]:
     session.stack.enter_context(_SQLITE)
     file = session.file
     before, options = file.stat(), _sqlite_options(file)
@@ -278,7 +278,7 @@ def _sqlite_options(file: Path) -> str:
         return "&immutable=1" if start.read(20)[18:] == b"\2\2" else ""
 
 
-def _duckdb(session: _Session) -> Iterator[list[Any]]:
+def _duckdb(session: _Reading) -> Iterator[list[Any]]:
     import duckdb
 
     job = session.job

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unpooled.protocol.errors import DataError, UnpooledError
-from unpooled.syntax import Node, every, parsed, tables
+from unpooled.protocol.syntax import Node, every, parsed, tables
 
 from .source import Source
 

@@ -9,8 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 
 _IDLE_SECONDS = 600
+_PAUSE_SECONDS = 0.5
 # A spreadsheet program holds these open after saving them, and half of one cannot be read.
 _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+_WITH_AN_END = {*_WORKBOOKS, ".parquet", ".arrow", ".feather", ".npy"}
+
+
+def wait_out_pause(paths: list[Path]) -> None:
+    """A writer may close a file, or a folder's last one, between appends. A single typed file has an end."""
+    if len(paths) > 1 or not {path.suffix.lower() for path in paths} <= _WITH_AN_END:
+        with suppress(OSError):
+            age = time.time() - max(path.stat().st_mtime for path in paths)
+            time.sleep(_PAUSE_SECONDS - age if 0 <= age < _PAUSE_SECONDS else 0)
 
 
 def is_being_written(path: Path) -> bool:

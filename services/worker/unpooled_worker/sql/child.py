@@ -16,7 +16,7 @@ import duckdb  # noqa: E402
 import pyarrow as pa  # noqa: E402
 
 from unpooled.protocol.errors import DataError, LimitError, UnpooledError, UsageError, name_of  # noqa: E402
-from unpooled.syntax import as_sql, parsed, quoted  # noqa: E402
+from unpooled.protocol.syntax import as_sql, parsed, quoted  # noqa: E402
 
 from .lineage import Traced  # noqa: E402
 from .locality import PERSON, Locality  # noqa: E402

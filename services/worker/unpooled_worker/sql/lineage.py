@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from unpooled.syntax import Node
+from unpooled.protocol.syntax import Node
 
 Base = tuple[str, str]  # a dataset and one of its columns
 OUTSIDE = -1  # in place of a table's number, for a column of an enclosing query

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, product
 
 from unpooled.protocol.errors import UsageError
-from unpooled.syntax import Node, every, parts
+from unpooled.protocol.syntax import Node, every, parts
 
 from .lineage import OUTSIDE, Base, Relation, Scope, Traced, either, padded
 
@@ -471,7 +471,7 @@ class Locality:
         return tuple(replace(column, copies=frozenset(self._ids)) for column in pairs[0])  # type: ignore[return-value]
 
     def _link(self, source: _From) -> bool:
-        """Requires its tables to be tied together. False if there are none, or they are tied to the outside."""
+        """Requires its tables to be tied together. False if it has none, or ties them to the outside."""
         groups = [{number} for number in [OUTSIDE, *source.personal]]
         pairs = [(a, b) for a, b in source.equal if a.copies and b.copies]
         for wanted in (self._ids, self._keyable):

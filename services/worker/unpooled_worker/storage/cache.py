@@ -26,7 +26,7 @@ from unpooled.settings import BUSY_SECONDS
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source, watched
 from unpooled_worker.sources.databases import is_server
-from unpooled_worker.sources.writers import is_being_written
+from unpooled_worker.sources.writers import is_being_written, wait_out_pause
 
 from .checkpoints import PREFIX
 from .engine import Engine, outcome
@@ -217,6 +217,7 @@ class CachedSource:
                 (manifest,) = self._engine.map(build, [arguments], self._check, watched(self.source))
             else:
                 manifest = build(*arguments, self._check)
+            wait_out_pause([] if self.source.url else watched(self.source))
             if sound := self._is_still(folder):
                 write(folder / MANIFEST, manifest)
         except DataError:

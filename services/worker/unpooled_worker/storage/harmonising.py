@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from unpooled.protocol.errors import DataError
-from unpooled.syntax import as_sql, every
+from unpooled.protocol.syntax import as_sql, every
 from unpooled_worker.sources import Column, Contents, Source, read
 from unpooled_worker.sources.blocks import Decoder, arrow_type
 from unpooled_worker.sources.dense import DenseTable

@@ -348,7 +348,7 @@ def _types(
             mixed = all(p.holds == "text" for p in parts if p.at in p.schema.faults)
             kind = "text" if mixed and len(parts) == len(parties) else "nothing"
         elif kind is None:
-            sides = {_CALLED.get(part.holds): part for part in reversed(parts) if part.holds != "nothing"}
+            sides = {_CALLED.get(p.holds): p for p in parts if p.holds != "nothing"}
             kind, faults[place] = (
                 "text",
                 f"the column {name!r} holds {' but '.join(map(str, sides.values()))}",
@@ -363,7 +363,7 @@ def _types(
             faults[place] = f"the column {name!r} is scale at {stated['scale']} but text at {text.party}"
         elif kind == "decimal":
             before, after = np.max(
-                [p.schema.digits.get(p.at, (16, 0)) for p in parts if p.holds != "nothing"], 0
+                [p.schema.digits.get(p.at, (19, 0)) for p in parts if p.holds != "nothing"], 0
             )
             kind, digits[place] = "decimal" if before + after <= 38 else "float", (int(before), int(after))
         elif kind == "text":

@@ -9,8 +9,8 @@ from unpooled.protocol.types import LABELLED
 from unpooled_worker.aggregates.tally import item_bits, tally
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Watch
-from unpooled_worker.sources import Column, Contents
-from unpooled_worker.sources.blocks import Decoder, arrow_type
+from unpooled_worker.sources import Contents
+from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder
 from unpooled_worker.storage.derived import DerivedShards, recoded
 from unpooled_worker.storage.shard import Shard
 
@@ -57,11 +57,6 @@ def case_clash(name: str) -> str:
     )
 
 
-def decoder(column: Column, columns: Columns, place: int, labels: list[str] | None = None) -> Decoder:
-    """Gives this party's column the type that the parties have agreed on."""
-    return Decoder(column, arrow_type(columns.holds[place], columns.digits.get(place, (0, 0))), labels)
-
-
 def conformed(
     shard: Shard, columns: Columns, rank: int, folded: set[int], derived: DerivedShards, watch: Watch
 ) -> Shard:
@@ -85,7 +80,11 @@ def conformed(
 
     def decoders() -> dict[int, Decoder]:
         own = shard.table.columns
-        return {at: decoder(own[at], columns, place, labels) for at, (place, labels) in changes.items()}
+        kinds = {
+            at: "text" if (holds := columns.holds[place]) == "long" else holds
+            for at, (place, _) in changes.items()
+        }
+        return {at: Decoder(own[at], ARROW_TYPES[kind], changes[at][1]) for at, kind in kinds.items()}
 
     name = [
         (at, columns.holds[place], place in folded, place in columns.whole)

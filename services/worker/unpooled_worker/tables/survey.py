@@ -12,10 +12,11 @@ import numpy as np
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import DATED, date_text
 from unpooled_worker.aggregates.summary import MISSING, NEGATIVE, POSITIVE, Summary
-from unpooled_worker.sources import Column, Source
+from unpooled_worker.sources import Column, Source, watched
+from unpooled_worker.sources.writers import is_being_written, wait_out_pause
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.loading import build
-from unpooled_worker.storage.page_files import forget, write
+from unpooled_worker.storage.page_files import forget, stamp, write
 from unpooled_worker.storage.shard import MANIFEST, Shard, storing
 
 _PAGE_VALUES = 2**20
@@ -30,20 +31,16 @@ def repeated_ids(shard: Shard) -> list[str]:
     """The columns that look like an id which several rows share, judged by the first page."""
     if shard.source.person is not None or shard.table.sparse or shard.source.split != "rows":
         return []
-    page, found = next(shard.pages.each(lambda *_: None), None), []
-    for column in shard.table.columns[:1000] if page else ():
-        if page and column.holds in ("integer", "long", "text", "float") and not column.many:
+    if not (page := next(shard.pages.each(lambda *_: None), None)):
+        return []
+    found = []
+    for column in shard.table.columns[:1000]:
+        if column.holds in ("text", "long") or "integer" in column.fits:
             values = (values := page.column(column.slot))[values == values]
             distinct = len(np.unique(values))
             # Without a telling name: many values, with the rows of each together.
-            together = np.count_nonzero(np.diff(values)) + 1 == distinct >= 20 and distinct < 0.9 * len(
-                values
-            )
-            if 1 < distinct < len(values) and (
-                _ID.search(column.name)
-                or (together and "integer" in (*column.fits, column.holds))
-                or (together and column.labelled)
-            ):
+            together = 20 <= distinct == np.count_nonzero(np.diff(values)) + 1 < 0.9 * len(values)
+            if 1 < distinct < len(values) and (together or _ID.search(column.name)):
                 found.append(column.name)
     return found
 
@@ -74,13 +71,21 @@ def _report(column: Column, summary: Summary, at: int, rows: int) -> dict[str, A
     return found | {key: shown(end) for key, end in ends.items()}
 
 
+def _stamps(source: Source) -> dict[Path, object]:
+    return {} if source.url else {path: path.exists() and stamp(path) for path in watched(source)}
+
+
 def survey(source: Source, threads: int, progress: Callable[[float], None]) -> dict[str, Any]:
     """What `unpooled inspect` prints."""
+    before = _stamps(source)
     with storing(), tempfile.TemporaryDirectory(prefix="unpooled-") as name:
         write((folder := Path(name)) / MANIFEST, build(source, folder, _PAGE_VALUES, threads, progress))
         shard = Shard.open(source, folder, Engine(1))
         ids = repeated_ids(shard)
     forget(folder)
+    wait_out_pause([*before])
+    if before != _stamps(source) or any(map(is_being_written, before)):
+        raise DataError(f"{source.path.name} changed while it was being read, or is still open for writing")
     table, notes = shard.table, dict(shard.table.notes)
     if source.leave_out:
         notes["left out"] = ", ".join(source.leave_out)

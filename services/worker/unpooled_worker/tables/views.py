@@ -16,7 +16,7 @@ from unpooled.protocol.views import View
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.sources import Column, Contents, Source
 from unpooled_worker.sources.arrays import to_arrow, to_numpy
-from unpooled_worker.sources.blocks import Decoder
+from unpooled_worker.sources.blocks import Decoder, arrow_type
 from unpooled_worker.sources.model import Known
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.sql import sandbox
@@ -29,7 +29,7 @@ from unpooled_worker.storage.shard import Shard, storing
 
 from .agreement import PERSON, Agreed
 from .schema import ALL_ZERO, VIEW
-from .spellings import case_clash, decoder
+from .spellings import case_clash
 
 MAX_COLUMNS = 5000
 _PLAN_SECONDS = 30
@@ -44,7 +44,9 @@ def _decoders(base: Agreed) -> dict[str, Decoder]:
     own = dict(zip(columns.places[base.rank].tolist(), table.columns, strict=True))
     lacking = Column("", ALL_ZERO, "float" if table.open_ended else "nothing")
     return {
-        name: decoder(own.get(place, lacking), columns, place)
+        name: Decoder(
+            own.get(place, lacking), arrow_type(columns.holds[place], columns.digits.get(place, (0, 0)))
+        )
         for place, name in enumerate(columns.names)
         if base.agreement.closed[place] in ("", PERSON)
     }
