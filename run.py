@@ -44,8 +44,8 @@ def main(command: str = "--help", *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("Unpooled needs Python 3.11 or later")
+    if sys.version_info < (3, 15):  # noqa: UP036
+        sys.exit("Unpooled needs Python 3.15 or later")
     try:
         main(*sys.argv[1:])
     except subprocess.CalledProcessError as error:

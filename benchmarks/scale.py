@@ -59,7 +59,7 @@ async def soak(requests: int, laps: int) -> None:
                                 )
                                 assert answer == clean.setdefault(question, answer)
                                 outcome = "identical"
-                            except (unpooled.DataError, unpooled.UsageError):
+                            except unpooled.DataError, unpooled.UsageError:
                                 outcome = "refused"
                     outcomes[outcome] += 1
 

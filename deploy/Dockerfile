@@ -1,6 +1,6 @@
 # One image for the tracker, a party and the analyst's commands. Build it from the project's root.
-# The base needs a shell, and Python 3.11 or later with its venv module.
-ARG BASE=python:3.11-slim
+# The base needs a shell, and Python 3.15 or later with its venv module.
+ARG BASE=python:3.15-slim
 
 FROM ${BASE} AS build
 ARG EXTRAS=""

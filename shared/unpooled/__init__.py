@@ -1,8 +1,5 @@
 """Pooled answers from unpooled data."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from unpooled.protocol.errors import (
     AccessError,
     CollinearityError,
@@ -21,50 +18,23 @@ from unpooled.protocol.errors import (
     UnpooledError,
     UsageError,
 )
-
-if TYPE_CHECKING:
-    from unpooled import sync
-    from unpooled.analyses.boost import BoostedTrees
-    from unpooled.analyses.covariance import Matrix
-    from unpooled.analyses.crosstab import CrossTable
-    from unpooled.analyses.describe import Description
-    from unpooled.analyses.flow import CohortFlow
-    from unpooled.analyses.glm import Regression
-    from unpooled.analyses.groups import Groups
-    from unpooled.analyses.histogram import Histograms
-    from unpooled.analyses.report import Report
-    from unpooled.analyses.table1 import Table1
-    from unpooled.analyses.values import Values
-    from unpooled.client.communicator import Communicator, communicator
-    from unpooled.client.dataset import Dataset
-    from unpooled.client.federation import Federation, connect
-    from unpooled.client.local import local
-    from unpooled.protocol.terms import PARTY, Bins, Event, Range
-
-# Imported on first use, so that a command starts without what it does not need.
-_LAZY = {
-    "Bins": "protocol.terms",
-    "BoostedTrees": "analyses.boost",
-    "CohortFlow": "analyses.flow",
-    "Communicator": "client.communicator",
-    "CrossTable": "analyses.crosstab",
-    "Dataset": "client.dataset",
-    "Description": "analyses.describe",
-    "Event": "protocol.terms",
-    "Federation": "client.federation",
-    "Groups": "analyses.groups",
-    "Histograms": "analyses.histogram",
-    "Matrix": "analyses.covariance",
-    "PARTY": "protocol.terms",
-    "Range": "protocol.terms",
-    "Regression": "analyses.glm",
-    "Report": "analyses.report",
-    "Table1": "analyses.table1",
-    "Values": "analyses.values",
-    "communicator": "client.communicator",
-    "connect": "client.federation",
-    "local": "client.local",
-}
+lazy import unpooled.sync as sync
+lazy from unpooled.analyses.boost import BoostedTrees
+lazy from unpooled.analyses.covariance import Matrix
+lazy from unpooled.analyses.crosstab import CrossTable
+lazy from unpooled.analyses.describe import Description
+lazy from unpooled.analyses.flow import CohortFlow
+lazy from unpooled.analyses.glm import Regression
+lazy from unpooled.analyses.groups import Groups
+lazy from unpooled.analyses.histogram import Histograms
+lazy from unpooled.analyses.report import Report
+lazy from unpooled.analyses.table1 import Table1
+lazy from unpooled.analyses.values import Values
+lazy from unpooled.client.communicator import Communicator, communicator
+lazy from unpooled.client.dataset import Dataset
+lazy from unpooled.client.federation import Federation, connect
+lazy from unpooled.client.local import local
+lazy from unpooled.protocol.terms import PARTY, Bins, Event, Range
 
 __all__ = [
     "PARTY",
@@ -106,11 +76,3 @@ __all__ = [
     "local",
     "sync",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "sync":
-        return import_module("unpooled.sync")
-    if name not in _LAZY:
-        raise AttributeError(f"module 'unpooled' has no attribute {name!r}")
-    return getattr(import_module(f"unpooled.{_LAZY[name]}"), name)

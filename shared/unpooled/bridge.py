@@ -4,12 +4,10 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from unpooled.protocol.errors import UsageError
 from unpooled.runtime import new_loop
-
-T = TypeVar("T")
 
 
 class LoopThread:
@@ -22,10 +20,10 @@ class LoopThread:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.get_loop().run_forever()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
-    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+    def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         """An interrupted caller cancels the work."""
         if not self._thread.is_alive() or threading.current_thread() is self._thread:
             work.close()  # nothing would ever run it

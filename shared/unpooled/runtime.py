@@ -9,15 +9,14 @@ import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
+
+lazy import uvloop
+lazy from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
 from unpooled.protocol.errors import SettingsError
 from unpooled.settings import Address
 
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
-
-T = TypeVar("T")
 VERSION = "0.2.0"
 DRAIN_SECONDS = 5
 
@@ -27,12 +26,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def new_loop() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
         return asyncio.new_event_loop()
-    import uvloop
 
     return uvloop.new_event_loop()
 
 
-def run(main: Coroutine[Any, Any, T]) -> T:
+def run[T](main: Coroutine[Any, Any, T]) -> T:
     with asyncio.Runner(loop_factory=new_loop) as runner:
         return runner.run(main)
 
@@ -61,12 +59,11 @@ def log(event: str, level: int = logging.INFO, **facts: object) -> None:
 
 
 @contextmanager
-def exporting(registry: "CollectorRegistry", address: Address | None) -> Iterator[None]:
+def exporting(registry: CollectorRegistry, address: Address | None) -> Iterator[None]:
     """Serve Prometheus metrics while the block runs, if there is an address for them."""
     if address is None:
         yield
         return
-    from prometheus_client import ProcessCollector, start_http_server
 
     ProcessCollector(registry=registry)
     try:

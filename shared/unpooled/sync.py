@@ -9,15 +9,13 @@ import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import wraps
-from typing import Any, ParamSpec, Self
+from typing import Any, Self
 
 from unpooled.bridge import LoopThread
 from unpooled.client import federation
 from unpooled.client import local as local_federation
 from unpooled.client.dataset import Dataset
 from unpooled.protocol.errors import UnpooledError, UsageError
-
-P = ParamSpec("P")
 
 
 class _Session:
@@ -86,7 +84,7 @@ class BlockingFederation(Blocking):
         self.close()
 
 
-def _opener(opening: Callable[P, AbstractAsyncContextManager[Any]]) -> Callable[P, BlockingFederation]:
+def _opener[**P](opening: Callable[P, AbstractAsyncContextManager[Any]]) -> Callable[P, BlockingFederation]:
     @wraps(opening)
     def open_blocking(*arguments: P.args, **keywords: P.kwargs) -> BlockingFederation:
         manager, session = opening(*arguments, **keywords), _Session()

@@ -179,7 +179,7 @@ async def test_a_large_table_is_as_good_as_pooled(objective, method):
         async with cluster([shard.to_numpy() for shard in shards]) as running:
             models.append(await running.data.boost("c10", **parameters))
     assert len({model.to_json() for model in models}) == 1
-    train, held = map(peer().DMatrix, np.split(x, 2), np.split(y, 2))
+    train, held = map(peer().DMatrix, np.split(x, 2), np.split(y, 2), strict=False)
     _assert_as_good(models[0], pooled(train, 10, **parameters), held, METRICS[objective][-1])
 
 

@@ -88,7 +88,7 @@ def test_a_block_of_empty_rows_is_bounded(tmp_path):
 def test_matrixmarket_agrees_with_scipy(tmp_path, sign, options):
     half = scipy.sparse.random(9, 9, 0.3, random_state=0)
     scipy.io.mmwrite(path := tmp_path / "m.mtx", half + sign * half.T, comment="a remark", **options)
-    assert (Loaded(path, block_values=10).matrix == scipy.io.mmread(path).toarray()).all()
+    assert (Loaded(path, block_values=10).matrix == scipy.io.mmread(path, spmatrix=False).toarray()).all()
 
 
 def test_a_described_csv(tmp_path):

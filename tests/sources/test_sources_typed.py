@@ -1,10 +1,8 @@
 """Parquet, Arrow, npy and xlsx."""
 
-import gc
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -113,25 +111,6 @@ def test_npy(tmp_path, dtype, order):
     np.save(path := tmp_path / "data.npy", matrix)
     loaded = Loaded(path, block_values=50)
     assert (loaded.matrix == matrix).all() and loaded.names == ["c1", "c2", "c3"]
-
-
-def test_npy_files_are_read_side_by_side(tmp_path):
-    """The collector's callback lets another thread in while numpy parses a header."""
-
-    def let_others_run(*_):
-        os.stat(tmp_path)
-
-    np.save(path := tmp_path / "data.npy", np.ones((2, 1)))
-    thresholds = gc.get_threshold()
-    gc.set_threshold(10, 10**6, 10**6)
-    gc.callbacks.append(let_others_run)
-    try:
-        with ThreadPoolExecutor(4) as threads:
-            read = list(threads.map(lambda _: Loaded(path).cells, range(300)))
-    finally:
-        gc.callbacks.remove(let_others_run)
-        gc.set_threshold(*thresholds)
-    assert read == [{"c1": [1, 1]}] * 300
 
 
 def test_npy_shapes(tmp_path):

@@ -32,7 +32,9 @@ async def test_univar_over_four_column_shards(shape):
         assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths] == before
         # No column travelled: a party moved less than one would take.
         assert 0 < max(running.federation.stats["univar"].bytes_by_party.values()) < table.nbytes / 4 / 5
-    np.testing.assert_allclose(result, np.transpose([*map(univar, table.T, types)]), rtol=1e-9, atol=1e-12)
+    np.testing.assert_allclose(
+        result, np.transpose([*map(univar, table.T, types, strict=False)]), rtol=1e-9, atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("split", ["rows", "columns"])
@@ -58,7 +60,7 @@ async def test_univar_is_right_where_systemds_is_not():
     table = np.array([[1, 0, 2.5], [np.nan, -1, 2.5], [3, 0, 2], [8, np.nan, 40], [4, 0, 5]])
     async with cluster(shards(table, "rows", 2)) as running:
         result = await running.data.univar([1, 2, 3])
-        np.testing.assert_allclose(result, np.transpose([*map(univar, table.T, [1, 2, 3])]))
+        np.testing.assert_allclose(result, np.transpose([*map(univar, table.T, [1, 2, 3], strict=False)]))
         assert result[14:, 2].tolist() == [40, 2.5, 1]
         assert (await running.data.describe(nominal="c3"))["c3"]["categories"] == 4
         for types, message in [

@@ -96,4 +96,6 @@ def check_description(found, table):
                 *np.quantile(numbers, [0, 0.25, 0.5, 1]),
             ]
             figures = [column[key] for key in ("mean", "std", "min", "q1", "median", "max")]
+            if len(numbers) == 1:
+                assert figures.pop(1) is expected.pop(1)
             assert figures == pytest.approx(expected, rel=1e-12, abs=1e-12 * np.abs(numbers).max()), name

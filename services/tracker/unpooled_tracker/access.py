@@ -1,14 +1,10 @@
 """What each certificate may do at the tracker. Without TLS there are no names to check."""
 
-from typing import TYPE_CHECKING
-
 from unpooled.protocol.errors import AccessError, MembershipError
 from unpooled.protocol.messages import PROTOCOL
 from unpooled.transport.http2 import Connection
 from unpooled_tracker.settings import TrackerSettings
-
-if TYPE_CHECKING:
-    from unpooled.security.identity import Member
+lazy from unpooled.security.identity import Member, Trust
 
 
 class Access:
@@ -16,20 +12,18 @@ class Access:
         self._world_size = settings.world_size
         self._trust = None
         if settings.client_cert_path:
-            from unpooled.security.identity import Trust  # cryptography is slow to import
-
             self._trust = Trust(settings.client_cert_path, settings.crl_path)
 
-    def member(self, connection: Connection) -> "Member | None":
+    def member(self, connection: Connection) -> Member | None:
         return self._trust.member(connection.certificate or b"") if self._trust else None
 
-    def require(self, connection: Connection, action: str, *roles: str | None) -> "Member | None":
+    def require(self, connection: Connection, action: str, *roles: str | None) -> Member | None:
         member = self.member(connection)
         if member and member.role not in roles:
             raise AccessError(f"{member} may not {action}")
         return member
 
-    def rank(self, member: "Member | None", wanted: int | None) -> int | None:
+    def rank(self, member: Member | None, wanted: int | None) -> int | None:
         """A party's certificate fixes its rank."""
         if member is None or member.role is None:
             return wanted

@@ -1,8 +1,8 @@
 """Carries out a Run's decisions: ranks wait here for each step, and hear of its failure."""
 
 import asyncio
+from functools import cached_property
 
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import UnpooledError, UsageError
 from unpooled.protocol.messages import Call, Calls
 from unpooled.transport.link import Link, chunks_in, encode
@@ -26,11 +26,11 @@ class Outcome:
             senders, self._calls = [call.root], [step.calls[call.root]]
         self.chunks = {rank: step.chunks[rank] for rank in senders}
 
-    @lazy
+    @cached_property
     def head(self) -> bytes:
         return encode(Calls(calls=self._calls))
 
-    @lazy
+    @cached_property
     def largest(self) -> int:
         return max(call.size for call in self._calls)
 

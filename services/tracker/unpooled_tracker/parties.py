@@ -30,7 +30,7 @@ Report = Callable[[Progress], Awaitable[None]]
 
 @dataclass(eq=False)
 class RequestStream:
-    party: "Party"
+    party: Party
     link: Link
     retired: asyncio.Future[UnpooledError]
 

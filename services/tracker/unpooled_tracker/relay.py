@@ -39,7 +39,7 @@ class Relay:
             await self._answer(ask, analyst, member)
             try:
                 ask, member = checked((await analyst.receive(ABSENT_SECONDS))[0], Ask), self._member(pipe)
-            except (DeadlineError, LinkError):
+            except DeadlineError, LinkError:
                 return
 
     def _member(self, pipe: Pipe) -> str | None:
@@ -74,7 +74,7 @@ class Relay:
                 seconds=round(seconds, 4),
             )
 
-    async def _run(self, request: "_Relayed") -> None:
+    async def _run(self, request: _Relayed) -> None:
         self._running += 1
         try:
             await request.run()

@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numba import types
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # numba loads scipy's BLAS if it finds one, which slows a worker's start. No kernel calls it.
 if "scipy.linalg" not in sys.modules:
@@ -27,7 +25,7 @@ def _type(code: str) -> Any:
     return types.Array(scalar, code.count(":"), "C", readonly=not code.startswith("!"))
 
 
-def kernel(arguments: str) -> Callable[[Function], Function]:
+def kernel[Function: Callable[..., Any]](arguments: str) -> Callable[[Function], Function]:
     """Compile once, for arguments such as "f8[:] !i8[::] i8": a colon a dimension, and ! if written to.
 
     Stated types keep read-only pages and plain arrays from being compiled for twice.
@@ -38,6 +36,6 @@ def kernel(arguments: str) -> Callable[[Function], Function]:
     )
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """A helper of kernels. The cache of one in another file misses a change to it: touch that file too."""
     return cast(Function, numba.njit(nogil=True, error_model="numpy", forceinline=True)(function))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.lazy import lazy
 from unpooled_worker.arrays import Arrays, Flags, Floats, Integers, owners, starts_of
 
 Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
@@ -27,11 +27,11 @@ class Page:
     def sparse(self) -> bool:
         return "indices" in self.arrays
 
-    @lazy
+    @cached_property
     def values(self) -> Floats:
         return self.arrays["values"].reshape(-1)
 
-    @lazy
+    @cached_property
     def starts(self) -> Integers:
         """Where each slot (in a row page, each row) begins in `values`, and where the last one ends."""
         if "starts" in self.arrays:
@@ -39,12 +39,12 @@ class Page:
         runs, length = self.arrays["values"].shape
         return np.asarray(np.arange(runs + 1) * length)
 
-    @lazy
+    @cached_property
     def persons(self) -> Integers:
         """A number for each row's person, in ascending order. Unless a source says who, each row is one."""
         return self.arrays.get("persons", np.arange(self.first_row, self.first_row + self.rows))
 
-    @lazy
+    @cached_property
     def first_rows(self) -> Integers:
         """Of each person."""
         return np.flatnonzero(np.append(True, self.persons[1:] != self.persons[:-1]))

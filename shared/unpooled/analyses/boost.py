@@ -39,7 +39,7 @@ _MAX_ROUNDS_SHOWN, _MAX_FEATURES_SHOWN = 10, 20
 class BoostedTrees(Result):
     """A trained model. A category's code, and a class's, is its place in `categories` or `classes`."""
 
-    def __init__(self, request: "Boost", answer: Answered[Ensemble]) -> None:
+    def __init__(self, request: Boost, answer: Answered[Ensemble]) -> None:
         self._request, self._reply = request, (reply := answer.reply)
         self._nodes, self._sizes = reply.nodes.values, sizes_of(reply.rows, reply.people)
         self._rows = self._sizes["rows"]

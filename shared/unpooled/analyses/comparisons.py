@@ -6,16 +6,11 @@ They are computed at the analyst's, from released figures alone, so they cannot 
 import math
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-
-
-def special() -> Any:
-    from scipy import special  # slow to import, and most commands need none of it
-
-    return special
+lazy from scipy import special
 
 
 @dataclass(frozen=True)
@@ -41,11 +36,11 @@ class Comparison:
         if len(n) == 2:
             errors = variance / n
             t, df = (mean[0] - mean[1]) / np.sqrt(errors.sum()), errors.sum() ** 2 / sum(errors**2 / (n - 1))
-            return cls("Welch's t", float(t), float(df), float(2 * special().stdtr(df, -abs(t))), smd)
+            return cls("Welch's t", float(t), float(df), float(2 * special.stdtr(df, -abs(t))), smd)
         apart, df, rest = mean - mean[0], len(n) - 1, n.sum() - len(n)
         within = np.where(n > 1, (n - 1) * variance, 0).sum() / rest
         f = sum(n * (apart - sum(n * apart) / n.sum()) ** 2) / df / within
-        return cls("one-way ANOVA", float(f), df, float(special().fdtrc(df, rest, f)), smd)
+        return cls("one-way ANOVA", float(f), df, float(special.fdtrc(df, rest, f)), smd)
 
     @classmethod
     def of_counts(cls, counts: ArrayLike, with_smd: bool = True) -> Self:
@@ -61,7 +56,7 @@ class Comparison:
         )
         pairs = combinations(table / table.sum(axis=1, keepdims=True), 2)
         smd = float(np.mean([_distance(*pair) for pair in pairs])) if with_smd else math.nan
-        return cls("chi-square", statistic, int(df), float(special().chdtrc(df, statistic)), smd)
+        return cls("chi-square", statistic, int(df), float(special.chdtrc(df, statistic)), smd)
 
 
 def expected_counts(table: NDArray[np.float64]) -> NDArray[np.float64]:

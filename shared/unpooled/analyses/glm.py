@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
+lazy from scipy import special
 
-from unpooled.analyses.comparisons import special
 from unpooled.analyses.summaries import sizes_of
 from unpooled.protocol.figures import Cell, Figures, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered, Reply
@@ -61,9 +61,9 @@ class Regression(Result):
 
         (estimate, error, statistic), tail = reply.coefficients.values, (1 - confidence) / 2
         if family == "gaussian":
-            p, reach = special().stdtr(df, -abs(statistic)), -special().stdtrit(df, tail) * error
+            p, reach = special.stdtr(df, -abs(statistic)), -special.stdtrit(df, tail) * error
         else:
-            p, reach = special().ndtr(-abs(statistic)), -special().ndtri(tail) * error
+            p, reach = special.ndtr(-abs(statistic)), -special.ndtri(tail) * error
         ends = {"ci_low": estimate - reach, "ci_high": estimate + reach}
         figures = {"estimate": estimate, "std_error": error, "statistic": statistic, "p_value": 2 * p, **ends}
         if ratio := _RATIOS.get(family):

@@ -1,7 +1,7 @@
 """What a statistic comes back as when it is asked `by` groups."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.analyses.values import Scalar
@@ -11,10 +11,8 @@ from unpooled.protocol.terms import written
 from unpooled.render.grid import Grid
 from unpooled.render.result import Result, pandas
 
-T = TypeVar("T", bound=Result)
 
-
-class Groups(Result, Mapping[Any, T]):
+class Groups[T: Result](Result, Mapping[Any, T]):
     """Each group's result by its label or, with several columns in `by`, by the tuple of its labels.
 
     A group whose label is withheld is left out, and `withheld["groups"]` says so.
@@ -90,7 +88,7 @@ class Groups(Result, Mapping[Any, T]):
         return Grid([*self.by, *first.heads], rows, digits=first.digits, keys=len(self.by) + first.keys)
 
 
-def by_group(answer: Answered[Summaries], result: Callable[[Summaries, int], T]) -> T | Groups[T]:
+def by_group[T: Result](answer: Answered[Summaries], result: Callable[[Summaries, int], T]) -> T | Groups[T]:
     """`result` makes that of one part."""
     reply = Summaries.side_by_side(answer.replies)
     return Groups(reply, result) if reply.by else result(reply, 0)

@@ -143,7 +143,7 @@ class Scalar(Result):
     _cell: Cell
 
     @staticmethod
-    def of(cell: Cell, statistic: str, provenance: Provenance) -> "Number | Count":
+    def of(cell: Cell, statistic: str, provenance: Provenance) -> Number | Count:
         value = value_of(cell)
         scalar = Count(value) if isinstance(value, int) else Number(math.nan if value is None else value)
         scalar.statistic, scalar.provenance, scalar._cell = statistic, provenance, cell

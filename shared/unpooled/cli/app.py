@@ -4,6 +4,13 @@ import gc
 import os
 import pkgutil
 import sys
+lazy from importlib.metadata import entry_points
+
+lazy from cyclopts import App
+
+lazy from unpooled.cli.analyses import METHODS
+lazy from unpooled.protocol.errors import DataError, UnpooledError
+lazy from unpooled.runtime import VERSION
 
 _OWN_COMMANDS = {
     "demo": "unpooled.cli.demo:demo",
@@ -22,20 +29,12 @@ def main() -> None:
 
 
 def _run() -> None:
-    from importlib.metadata import entry_points
-
-    from cyclopts import App
-
-    from unpooled.protocol.errors import DataError, UnpooledError
-    from unpooled.runtime import VERSION
 
     # Set before numpy loads: BLAS's spinning threads would take the cores from our own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
     if commands.keys().isdisjoint(sys.argv[1:2]):
-        from unpooled.cli.analyses import METHODS
-
         analyses = (*METHODS, "aggregate", "boost", "report")
         commands = {name: f"unpooled.cli.analyses:{name}" for name in analyses} | commands
     listing = commands.keys().isdisjoint(sys.argv[1:2])  # only the list of commands needs them all

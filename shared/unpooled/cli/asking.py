@@ -8,7 +8,11 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal
+
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+lazy from rich.progress import Progress as Bar
 
 from unpooled.cli.flags import flag, settings_flags, with_flags
 from unpooled.cli.spellings import names
@@ -20,14 +24,11 @@ from unpooled.render.result import Result
 from unpooled.render.terminal import printable
 from unpooled.runtime import run
 from unpooled.settings import ClientSettings
+lazy from unpooled.client.dataset import Dataset
+lazy from unpooled.client.federation import Cost
+lazy from unpooled.protocol.messages import Progress
+lazy from unpooled.protocol.requests import OnProgress
 
-if TYPE_CHECKING:
-    from unpooled.client.dataset import Dataset
-    from unpooled.client.federation import Cost
-    from unpooled.protocol.messages import Progress
-    from unpooled.protocol.requests import OnProgress
-
-T = TypeVar("T")
 Format = Literal["table", "json", "csv", "markdown"]
 _FILES = "With files, which start a federation on this machine"
 _VIEW = "A view, which each party makes in this order"
@@ -85,10 +86,10 @@ def _view(sql: str | None, derived: list[str], filters: list[str]) -> View | Non
     return view if view.sql or view.steps else None
 
 
-def ask(
+def ask[T](
     files: Sequence[Path],
     options: Mapping[str, Any],
-    question: "Callable[[Dataset], Awaitable[T]]",
+    question: Callable[[Dataset], Awaitable[T]],
     more_files: Mapping[str, Sequence[Path]] | None = None,
 ) -> T:
     """Of the running federation's `--dataset`, or of the files. `more_files` are served beside those."""
@@ -114,7 +115,7 @@ def ask(
         )
         raise UsageError(f"--{min(misplaced).replace('_', '-')} {where}")
 
-    async def main(progress: "OnProgress | None") -> T:
+    async def main(progress: OnProgress | None) -> T:
         if served:
             opened = local({**served, **(more_files or {})}, progress=progress, **given)
         else:
@@ -122,8 +123,6 @@ def ask(
 
             opened = connect(progress=progress, **given)
         async with opened as federation:
-            from unpooled.client.dataset import Dataset
-
             asked = view.tables[0] if view and view.sql else (await federation.dataset(name or "data")).name
             result = await question(Dataset(federation, asked, view))
             if stats:
@@ -135,14 +134,11 @@ def ask(
 
 
 @contextmanager
-def progress_bar() -> "Iterator[OnProgress | None]":
+def progress_bar() -> Iterator[OnProgress | None]:
     """On a terminal, and only once there is progress to show."""
     if not sys.stderr.isatty():
         yield None
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
-    from rich.progress import Progress as Bar
 
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -153,7 +149,7 @@ def progress_bar() -> "Iterator[OnProgress | None]":
     bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task("", total=None)
 
-    def show(progress: "Progress") -> None:
+    def show(progress: Progress) -> None:
         bar.start()
         bar.tasks[0].total = None if progress.fraction is None else 1.001  # a finished task's clock stops
         bar.update(task, description=printable(progress.text), completed=progress.fraction or 0)
@@ -165,7 +161,7 @@ def progress_bar() -> "Iterator[OnProgress | None]":
             bar.stop()
 
 
-def _costs(stats: "dict[str, Cost]") -> Grid:
+def _costs(stats: dict[str, Cost]) -> Grid:
     rows: list[list[Any]] = []
     for title, cost in stats.items():
         rows.append([title, cost.count, cost.seconds, cost.rounds, cost.bytes])

@@ -2,28 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from unpooled.render.terminal import print_table, printable
-
-if TYPE_CHECKING:
-    from unpooled.security.certificates import Authority, Entry
+lazy from unpooled.security import certificates
+lazy from unpooled.security.certificates import CRL, Authority, Entry, as_env, fingerprint, member_settings
 
 certs = App(name="certs", help="Create a federation's authority; enrol, renew and revoke its members.")
 Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
 
 
-def _authority(folder: Path) -> "Authority":
-    from unpooled.security.certificates import Authority  # cryptography is slow to import
-
+def _authority(folder: Path) -> Authority:
     return Authority(folder)
 
 
-def _report(authority: "Authority", entry: "Entry", out: Path) -> None:
-    from unpooled.security.certificates import fingerprint
-
+def _report(authority: Authority, entry: Entry, out: Path) -> None:
     member, certificate = entry.member, entry.certificate
     terms = "".join(f", {host}" for host in entry.hosts) if member.rank is None else f", rank {member.rank}"
     _say(
@@ -63,8 +58,6 @@ def trial(
     port
         The tracker's port.
     """
-    from unpooled.security import certificates
-
     names = certificates.trial(folder, party, analyst, host, port=port)
     _say("Each member's settings:", *(f"  {folder / name / certificates.ENV}" for name in names))
 
@@ -82,8 +75,6 @@ def init(authority: Path, /, *, name: str = "federation", days: int = 3650) -> N
     days
         How long it lasts. No member's certificate outlasts it.
     """
-    from unpooled.security.certificates import Authority, fingerprint
-
     root = Authority.create(authority, name, days).root
     _say(
         f"Created the authority in {authority}, until {root.not_valid_after_utc:%Y-%m-%d}.",
@@ -102,8 +93,6 @@ def request(folder: Path, /, *, name: str) -> None:
     name
         The name that it asks for.
     """
-    from unpooled.security import certificates
-
     fingerprint = certificates.request(folder, name)
     _say(
         f"Key fingerprint: {fingerprint}",
@@ -158,8 +147,6 @@ def env(folder: Path, /) -> None:
     folder
         The member's own folder, with its key and what the authority sent back.
     """
-    from unpooled.security.certificates import as_env, member_settings
-
     print(as_env(member_settings(folder)), end="")
 
 
@@ -206,8 +193,6 @@ def revoke(authority: Path, name: str, /) -> None:
     name
         The member's name.
     """
-    from unpooled.security.certificates import CRL
-
     _authority(authority).revoke(name)
     _say(
         f"Revoked {name!r}. This takes effect at the tracker, and at each other member,",
@@ -226,8 +211,6 @@ def members(authority: Path, /, *, format: Literal["table", "json"] = "table") -
     format
         A table for people, or JSON with serial numbers and fingerprints too.
     """
-    from unpooled.security.certificates import fingerprint
-
     signer = _authority(authority)
     rows = [
         {

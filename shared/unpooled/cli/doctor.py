@@ -9,6 +9,8 @@ from cyclopts import Parameter
 from unpooled.cli.flags import with_settings
 from unpooled.render.terminal import printable
 from unpooled.settings import RankSettings
+lazy from unpooled.client.diagnosis import examine
+lazy from unpooled.runtime import run
 
 
 @with_settings(RankSettings)
@@ -30,8 +32,6 @@ def doctor(
     party
         The party's name, as its worker is given it.
     """
-    from unpooled.client.diagnosis import examine
-    from unpooled.runtime import run
 
     def say(start: str, text: str) -> None:
         lines = textwrap.wrap(printable(text), 62, break_long_words=False, break_on_hyphens=False)

@@ -2,15 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 from pydantic import BaseModel
 
-Command = TypeVar("Command", bound=Callable[..., Any])
 
-
-def with_flags(*flags: inspect.Parameter) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., Any]](*flags: inspect.Parameter) -> Callable[[Command], Command]:
     """Show these as the command's own flags. It receives those that are given in its `**` parameter."""
 
     def decorate(command: Command) -> Command:
@@ -45,5 +43,5 @@ def settings_flags(model: type[BaseModel]) -> list[inspect.Parameter]:
     ]
 
 
-def with_settings(model: type[BaseModel]) -> Callable[[Command], Command]:
+def with_settings[Command: Callable[..., Any]](model: type[BaseModel]) -> Callable[[Command], Command]:
     return with_flags(*settings_flags(model))

@@ -5,6 +5,10 @@ from typing import Any, Literal
 from unpooled.cli.flags import with_settings
 from unpooled.render.terminal import print_table, printable
 from unpooled.settings import ClientSettings
+lazy from unpooled.protocol.messages import Status
+lazy from unpooled.runtime import run
+lazy from unpooled.transport.dial import dial
+lazy from unpooled.transport.status import ask_status
 
 
 @with_settings(ClientSettings)
@@ -18,11 +22,6 @@ def status(*, wait: bool = False, format: Literal["table", "json"] = "table", **
     format
         A table for people, or JSON.
     """
-    from unpooled.protocol.messages import Status
-    from unpooled.runtime import run
-    from unpooled.transport.dial import dial
-    from unpooled.transport.status import ask_status
-
     loaded = ClientSettings.load(**settings)
     if not wait and loaded.retry is None:
         loaded = loaded.model_copy(update={"retry": 3})

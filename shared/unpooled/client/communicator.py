@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,11 +18,8 @@ from unpooled.settings import CommunicatorSettings
 from unpooled.transport.collectives import Array, BlockingGroup, Group, Payload, check_reduction
 from unpooled.transport.dial import Line, dial
 from unpooled.transport.link import Link
-
-if TYPE_CHECKING:
-    from unpooled.exact.pool import MaskedPool
-
-T = TypeVar("T")
+lazy from unpooled.exact.pool import MaskedPool
+lazy from unpooled.security.identity import Credentials
 
 
 def _as_array(data: ArrayLike) -> Array:
@@ -115,15 +112,12 @@ class Communicator:
         await self._take_turn(self._group.barrier)
 
     def _masked_sum(self, values: Array) -> Array:
-        from unpooled.exact.pool import MaskedPool
-        from unpooled.security.identity import Credentials  # cryptography is slow to import
-
         if self._pool is None:
             credentials = Credentials.of(self._settings)
             self._pool = MaskedPool(self._blocking, self._settings.task_id, credentials)
         return self._pool.sum_array(values)
 
-    async def _take_turn(self, prepare: Callable[[], Awaitable[T]]) -> T:
+    async def _take_turn[T](self, prepare: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
             if self._ended:
                 raise type(self._ended)(*self._ended.args)
@@ -135,7 +129,7 @@ class Communicator:
                     self._loop.call_soon_threadsafe(self._link.pipe.close)
                 raise
 
-    async def _perform(self, prepare: Callable[[], Awaitable[T]]) -> T:
+    async def _perform[T](self, prepare: Callable[[], Awaitable[T]]) -> T:
         try:
             work = prepare()
         except UsageError as error:
@@ -151,7 +145,7 @@ class Communicator:
                 self._link.pipe.close()
             raise
 
-    def _in_thread(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    def _in_thread[T](self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Like run_coroutine_threadsafe, at half the cost, which is much of a small call's."""
         caller = asyncio.get_running_loop()
         answer: asyncio.Future[T] = caller.create_future()

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Concatenate, Literal, Protocol, cast, overload
 
 from unpooled.analyses.aggregate import Aggregate, PerRow, Statistic
 from unpooled.analyses.boost import Boost
@@ -25,21 +25,18 @@ from unpooled.protocol.requests import Request
 from unpooled.protocol.terms import Variables, Where
 from unpooled.protocol.views import View
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 
 class Asker(Protocol):
-    async def ask(self, dataset: "Dataset", request: Request[Any, T]) -> T: ...
+    async def ask[T](self, dataset: Dataset, request: Request[Any, T]) -> T: ...
 
 
-def _method(
+def _method[**P, T](
     kind: Callable[P, Request[Any, T]],
-) -> Callable[Concatenate["Dataset", P], Coroutine[Any, Any, T]]:
+) -> Callable[Concatenate[Dataset, P], Coroutine[Any, Any, T]]:
     """With the request's fields as its parameters. It gives the command line a command of its name."""
     request = cast(type[Request[Any, T]], kind)
 
-    async def method(self: "Dataset", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+    async def method(self: Dataset, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         return await self.federation.ask(self, request.of(*arguments, **keywords))
 
     Parameter = inspect.Parameter
@@ -65,7 +62,7 @@ class _Aggregator(Protocol):
 
 
 def _aggregator(statistic: Statistic, meaning: str) -> _Aggregator:
-    async def method(self: "Dataset", axis: int | None = None, **options: Any) -> object:
+    async def method(self: Dataset, axis: int | None = None, **options: Any) -> object:
         return await self.aggregate(statistic, axis, **options)
 
     method.__name__, method.__qualname__ = statistic, f"Dataset.{statistic}"
@@ -88,11 +85,11 @@ class Dataset:
         steps = (f".derive({s.column}={s.sql!r})" if s.column else f".filter({s.sql!r})" for s in view.steps)
         return (f"sql({view.sql!r})" if view.sql else f"Dataset({self.name!r})") + "".join(steps)
 
-    def filter(self, condition: str, label: str | None = None) -> "Dataset":
+    def filter(self, condition: str, label: str | None = None) -> Dataset:
         """The rows that meet a condition in SQL. `label` names it in `flow`. Nothing is asked yet."""
         return Dataset(self.federation, self.name, (self.view or View()).then(condition, label=label))
 
-    def derive(self, /, **columns: str) -> "Dataset":
+    def derive(self, /, **columns: str) -> Dataset:
         """With these columns added or replaced. Each is an expression in SQL, and may use those before it."""
         view = self.view or View()
         for name, value in columns.items():

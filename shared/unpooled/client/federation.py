@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,8 +26,6 @@ from unpooled.transport.dial import Line, dial
 from unpooled.transport.link import FRAME_LIMIT, Link, checked
 from unpooled.transport.status import ask_status
 
-R = TypeVar("R", bound=Reply)
-T = TypeVar("T")
 WhyLost = Callable[[], Awaitable[PeerError]] | None  # for one who knows more than that the link broke
 
 _MAX_BYTES_ON_LOOP = 1 << 18
@@ -89,13 +87,13 @@ class Federation:
         view = View.of_query(query)
         return Dataset(self, view.tables[0], view)
 
-    async def ask(self, dataset: Dataset, request: Request[R, T]) -> T:
+    async def ask[R: Reply, T](self, dataset: Dataset, request: Request[R, T]) -> T:
         for _ in range(request.attempts - 1):
             with suppress(PeerError):
                 return await self._ask_once(dataset, request)
         return await self._ask_once(dataset, request)
 
-    async def _ask_once(self, dataset: Dataset, request: Request[R, T]) -> T:
+    async def _ask_once[R: Reply, T](self, dataset: Dataset, request: Request[R, T]) -> T:
         start, progress = time.perf_counter(), request.progress or self._progress
         text, answer, whole = await self._persist(lambda line: self._send(line, dataset, request, progress))
 
@@ -161,7 +159,7 @@ class Federation:
         link.pipe.close()
         return None
 
-    async def _persist(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
+    async def _persist[T](self, attempt: Callable[[Line], Awaitable[T]]) -> T:
         try:
             return await self._repeat(attempt)
         except LinkError:
@@ -169,7 +167,7 @@ class Federation:
                 raise
             raise await self._why_lost() from None
 
-    async def _repeat(self, attempt: Callable[[Line], Awaitable[T]]) -> T:
+    async def _repeat[T](self, attempt: Callable[[Line], Awaitable[T]]) -> T:
         """A request changes nothing, so one whose link broke can be asked again."""
         async with self._turns:
             for _ in range(_ATTEMPTS - 1):

@@ -22,6 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from unpooled.protocol.errors import UnpooledError, name_of
+lazy from unpooled.security.certificates import trial
+lazy from unpooled.settings import ABSENT_SECONDS
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
@@ -55,8 +57,6 @@ def _track(settings: dict[str, Any], reports: Connection) -> None:
 
 def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> dict[str, Any]:
     """Returns the analyst's settings."""
-    from unpooled.settings import ABSENT_SECONDS
-
     heard, reports = _CONTEXT.Pipe(duplex=False)
 
     def start(name: str, serve: Callable[..., None], *arguments: Any) -> None:
@@ -67,8 +67,6 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
 
     workers, members = plan["workers"], {}
     if plan["tls"]:
-        from unpooled.security.certificates import trial
-
         members = trial(folder / "certificates", [worker["party"] for worker in workers])
     private = {"token": secrets.token_hex(32)}  # any user of this machine can reach the port
     common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"} | private
@@ -111,7 +109,7 @@ def main() -> None:
         if "server_address" in started:
             threading.Thread(target=_end_with_first, args=[children], daemon=True).start()
         sys.stdin.read()
-    except (KeyboardInterrupt, BrokenPipeError):
+    except KeyboardInterrupt, BrokenPipeError:
         pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

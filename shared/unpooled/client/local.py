@@ -10,13 +10,13 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+lazy import pyarrow
 
 from unpooled.protocol.errors import DeadlineError, PeerError, SettingsError, UsageError, by_name
-
-if TYPE_CHECKING:
-    from unpooled.client.federation import Federation
-    from unpooled.protocol.requests import OnProgress
+lazy from unpooled.client.federation import Federation
+lazy from unpooled.protocol.requests import OnProgress
 
 Datasets = Mapping[str, Any]  # for each name, a path or a data frame per party
 # The other FEDERATED_* variables are about some other federation.
@@ -49,7 +49,6 @@ def _saved(shard: Any, path: Path) -> str:
     """A path as it is, and a data frame as an Arrow file at `path`."""
     if isinstance(shard, str | bytes | os.PathLike):
         return os.fsdecode(shard)
-    import pyarrow
 
     try:
         # pyarrow keeps a pandas index as a column only if it is not a range.
@@ -101,9 +100,9 @@ async def local(
     parties: Sequence[str] | None = None,
     person: str | None = None,
     tls: bool = False,
-    progress: "OnProgress | None" = None,
+    progress: OnProgress | None = None,
     **settings: Any,
-) -> AsyncIterator["Federation"]:
+) -> AsyncIterator[Federation]:
     """Serve each dataset's paths or data frames, one per party, for as long as the block runs.
 
     `person` names the column with each person's id, in every dataset whose TOML file does not.
@@ -132,8 +131,8 @@ async def local(
 
 @asynccontextmanager
 async def _launched(
-    plan: dict[str, Any], timeout: str | None, progress: "OnProgress | None"
-) -> AsyncIterator["Federation"]:
+    plan: dict[str, Any], timeout: str | None, progress: OnProgress | None
+) -> AsyncIterator[Federation]:
     environment = {
         name: value for name, value in os.environ.items() if not name.upper().startswith("FEDERATED_")
     }
@@ -173,7 +172,7 @@ async def _launched(
         await asyncio.shield(asyncio.to_thread(_stop, launcher))
 
 
-def _start(launcher: "subprocess.Popen[bytes]", plan: dict[str, Any]) -> dict[str, Any]:
+def _start(launcher: subprocess.Popen[bytes], plan: dict[str, Any]) -> dict[str, Any]:
     assert launcher.stdin and launcher.stdout
     with suppress(OSError):
         launcher.stdin.write(json.dumps(plan).encode() + b"\n")
@@ -186,7 +185,7 @@ def _start(launcher: "subprocess.Popen[bytes]", plan: dict[str, Any]) -> dict[st
     return started
 
 
-def _stop(launcher: "subprocess.Popen[bytes]") -> None:
+def _stop(launcher: subprocess.Popen[bytes]) -> None:
     with launcher:
         try:
             launcher.wait(_STOP_SECONDS)

@@ -37,20 +37,20 @@ class Fixed:
             limbs[limb - low] = digits
         return cls(limbs, low)
 
-    def within(self, low: int, high: int) -> "Fixed":
+    def within(self, low: int, high: int) -> Fixed:
         limbs = np.zeros((high - low, self.limbs.shape[1]), np.int64)
         if len(self.limbs):
             limbs[self.low - low : self.high - low] = self.limbs
         return Fixed(limbs, low)
 
-    def __add__(self, other: "Fixed") -> "Fixed":
+    def __add__(self, other: Fixed) -> Fixed:
         if not len(self.limbs) or not len(other.limbs):
             return self if len(self.limbs) else other
         total = self.within(min(self.low, other.low), max(self.high, other.high))
         total.limbs[other.low - total.low : other.high - total.low] += other.limbs
         return total
 
-    def carried(self) -> "Fixed":
+    def carried(self) -> Fixed:
         """The same numbers with every limb but the last, which keeps the sign, within 32 bits."""
         limbs = self.limbs.copy()
         for limb in range(len(limbs) - 1):
@@ -58,7 +58,7 @@ class Fixed:
             limbs[limb] &= _LOW_BITS
         return Fixed(limbs, self.low)
 
-    def blurred(self) -> "Fixed":
+    def blurred(self) -> Fixed:
         """The same numbers with random carries: summed limb by limb, plain ones show the parts' signs."""
         limbs = self.carried().limbs
         noise = (

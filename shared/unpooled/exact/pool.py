@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from unpooled.exact.fixed import LIMB_BITS, Fixed, limb_range
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import AccessError, MismatchError
 from unpooled.protocol.messages import Model, Signed
 from unpooled.security.identity import Credentials
@@ -134,7 +134,7 @@ class MaskedPool(Pool):
     def check_key(self, key: bytes) -> None:
         self._check_key = key
 
-    @lazy
+    @cached_property
     def _masks(self) -> Masks:
         return Masks(self.group.rank, self._own, [offer.key for offer in self.offers], self.transcript)
 

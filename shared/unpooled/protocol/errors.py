@@ -1,9 +1,6 @@
 """Every failure has a name, and keeps it when it crosses the wire."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
+lazy from pydantic import ValidationError
 
 
 class UnpooledError(Exception):
@@ -127,7 +124,7 @@ _WORDING = {
 }
 
 
-def explain(error: "ValidationError") -> str:
+def explain(error: ValidationError) -> str:
     """One line that names each field at fault."""
     faults = []
     for fault in error.errors():

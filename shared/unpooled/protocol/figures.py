@@ -47,30 +47,30 @@ class Figures:
     def exact(self) -> NDArray[np.bool_]:
         return np.asarray(self._marks == 0)
 
-    def __getitem__(self, index: Any) -> "Figures":
+    def __getitem__(self, index: Any) -> Figures:
         return Figures(self.values[index], np.asarray(self._marks[index]), self._reasons)
 
-    def reshape(self, *shape: int) -> "Figures":
+    def reshape(self, *shape: int) -> Figures:
         return Figures(self.values.reshape(shape), self._marks.reshape(shape), self._reasons)
 
-    def withhold(self, flags: ArrayLike, reason: str) -> "Figures":
+    def withhold(self, flags: ArrayLike, reason: str) -> Figures:
         """A figure keeps the first reason that it is given."""
         if not np.any(flags):
             return self
         marks = np.where(np.asarray(flags) & ~self.withheld, _FIRST_REASON + len(self._reasons), self._marks)
         return Figures(np.where(flags, np.nan, self.values), marks, [*self._reasons, reason])
 
-    def round(self, flags: ArrayLike, to: ArrayLike) -> "Figures":
+    def round(self, flags: ArrayLike, to: ArrayLike) -> Figures:
         flags = np.asarray(flags) & ~self.withheld
         return Figures(
             np.where(flags, to, self.values), np.where(flags, _ROUNDED, self._marks), self._reasons
         )
 
-    def where(self, flags: ArrayLike, otherwise: "Figures") -> "Figures":
+    def where(self, flags: ArrayLike, otherwise: Figures) -> Figures:
         reasons, (own, other) = _common([self, otherwise])
         return Figures(np.where(flags, self.values, otherwise.values), np.where(flags, own, other), reasons)
 
-    def following(self, values: ArrayLike, *others: "Figures") -> "Figures":
+    def following(self, values: ArrayLike, *others: Figures) -> Figures:
         """Values that were computed from these figures and the others, and so carry their marks."""
         reasons, (marks, *more) = _common([self, *others])
         for other in more:
@@ -79,7 +79,7 @@ class Figures:
         return Figures(values, np.broadcast_to(marks, values.shape), reasons)
 
     @staticmethod
-    def joined(parts: "Sequence[Figures]", axis: int = 0) -> "Figures":
+    def joined(parts: Sequence[Figures], axis: int = 0) -> Figures:
         if len(parts) == 1:
             return parts[0]
         reasons, marks = _common(parts)
@@ -87,7 +87,7 @@ class Figures:
         return Figures(values, np.concatenate(marks, axis), reasons)
 
     @classmethod
-    def of_cells(cls, cells: Sequence[Cell]) -> "Figures":
+    def of_cells(cls, cells: Sequence[Cell]) -> Figures:
         reasons = [*dict.fromkeys(cell.reason for cell in cells if isinstance(cell, Withheld))]
         marks = [
             _FIRST_REASON + reasons.index(cell.reason)
@@ -128,7 +128,7 @@ class Figures:
         return form
 
     @classmethod
-    def _read(cls, form: Any, info: Any) -> "Figures":
+    def _read(cls, form: Any, info: Any) -> Figures:
         if isinstance(form, Figures):
             return form
         if info.context is None:

@@ -1,7 +1,7 @@
 """A worker's part of an answer: JSON, and after it the values of its `Figures`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -45,11 +45,8 @@ class Reply(Model):
         return cls.model_validate_json(bytes(raw[8:end]), context=np.frombuffer(raw[end:], "<f8"))
 
 
-R = TypeVar("R", bound=Reply, covariant=True)
-
-
 @dataclass(frozen=True)
-class Answered(Generic[R]):
+class Answered[R: Reply]:
     parties: list[str]
     replies: list[R]  # one, or each party's in rank order
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from functools import cache
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, Self, cast, dataclass_transform
 
 import numpy as np
 import pydantic.dataclasses
@@ -28,8 +28,6 @@ from unpooled.protocol.terms import (
 )
 from unpooled.protocol.views import View
 
-R = TypeVar("R", bound=Reply)
-T = TypeVar("T")
 OnProgress = Callable[[Progress], object]
 
 _MAX_TERMS = 16
@@ -61,7 +59,7 @@ def as_names(names: Any) -> Any:
 def as_numbers(given: Any) -> list[float]:
     try:
         return [*np.asarray(given, float).reshape(-1).tolist()]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError("expected numbers") from None
 
 
@@ -112,7 +110,7 @@ class _Checked:
         pydantic.dataclasses.dataclass(config=_CONFIG, frozen=True)(cls)
 
 
-class Request(_Checked, Generic[R, T]):
+class Request[R: Reply, T](_Checked):
     """R is what the parties reply, and T what the analyst gets."""
 
     kind: ClassVar[str]  # names the worker's module

@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError
 from unpooled.protocol.errors import UsageError, explain
 from unpooled.protocol.messages import Model, Name
 from unpooled.protocol.terms import ColumnName
+lazy from unpooled.protocol import syntax
 
 MAX_STEPS = 200
 Sql = Annotated[str, Field(min_length=1, max_length=200_000)]
@@ -28,26 +29,20 @@ class View(Model):
     tables: tuple[Name, ...] = Field((), max_length=64)  # the datasets that its SQL names
 
     @classmethod
-    def of_query(cls, sql: str) -> "View":
+    def of_query(cls, sql: str) -> View:
         """Raises UsageError for a fault in its syntax."""
-        from unpooled.protocol import syntax  # late, since DuckDB takes a while to load
-
         view = cls._checked(sql=sql)
         if not (view := view._naming(syntax.parsed(sql))).tables:
             raise UsageError("the query reads no dataset; a view reads no file")
         return view
 
-    def then(self, sql: str, **step: str | None) -> "View":
-        from unpooled.protocol import syntax
-
+    def then(self, sql: str, **step: str | None) -> View:
         view = self._checked(**dict(self) | {"steps": [*self.steps, {"sql": sql, **step}]})
         return view._naming(
             syntax.expression(sql, repr(step["column"]) if "column" in step else "the filter")
         )
 
-    def _naming(self, tree: dict[str, Any]) -> "View":
-        from unpooled.protocol import syntax
-
+    def _naming(self, tree: dict[str, Any]) -> View:
         names = [".".join(table["qualified_name"]["path"]) for table in syntax.tables(tree)]
         try:
             return self._checked(**dict(self) | {"tables": [*dict.fromkeys([*self.tables, *names])]})
@@ -55,7 +50,7 @@ class View(Model):
             raise UsageError(f"a view reads up to 64 datasets and nothing else, not {names[:3]}") from None
 
     @classmethod
-    def _checked(cls, **fields: Any) -> "View":
+    def _checked(cls, **fields: Any) -> View:
         try:
             return cls(**fields)
         except ValidationError as error:

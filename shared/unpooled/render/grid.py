@@ -8,6 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+lazy from textwrap import fill
+
+lazy from rich.cells import cell_len, set_cell_size
 
 from unpooled.protocol.figures import Cell, Rounded, Withheld, following, value_of
 from unpooled.render.terminal import printable
@@ -21,7 +24,7 @@ class Precise(float):
 
     digits: int
 
-    def __new__(cls, value: float, digits: int) -> "Precise":
+    def __new__(cls, value: float, digits: int) -> Precise:
         precise = super().__new__(cls, value)
         precise.digits = digits
         return precise
@@ -88,10 +91,6 @@ class Grid:
 
     def text(self, width: int = 80) -> str:
         """Columns that do not fit go on in a further panel below."""
-        from textwrap import fill
-
-        from rich.cells import cell_len, set_cell_size
-
         cells, left, notes = self._shown()
         sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         sizes[: self.keys] = [

@@ -3,6 +3,10 @@
 import sys
 from collections.abc import Sequence
 
+lazy from rich import box
+lazy from rich.console import Console
+lazy from rich.table import Table
+
 
 def printable(text: str) -> str:
     """Control characters, and what the terminal cannot encode, become escapes."""
@@ -13,9 +17,6 @@ def printable(text: str) -> str:
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Long cells fold, so that nothing is cut off. None is shown as a dash, and a list with commas."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
 
     def shown(cell: object) -> str:
         text = ", ".join(cell) if isinstance(cell, list) else "" if cell is None else str(cell)

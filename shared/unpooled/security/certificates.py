@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -28,7 +28,6 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from filelock import FileLock, Timeout
 from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import MembershipError, StorageError, UsageError, explain
 from unpooled.protocol.messages import MAX_RANKS, Name
 from unpooled.security.identity import Member
@@ -91,7 +90,7 @@ def _reading(path: Path, what: str) -> Iterator[bytes]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
         raise UsageError(f"{path} is not {what} ({explain(error)})") from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except ValueError, TypeError, UnsupportedAlgorithm:
         raise UsageError(f"{path} is not {what}") from None
 
 
@@ -232,7 +231,7 @@ class Authority:
         authority._save([])
         return authority
 
-    @lazy
+    @cached_property
     def _key(self) -> ec.EllipticCurvePrivateKey:
         with _reading(self.folder / KEY, f"the unencrypted key of {self.folder / ROOT}") as text:
             key = load_pem_private_key(text, None)

@@ -94,7 +94,7 @@ def open_answer(
         opened = [own.unseal(sealed) for sealed in envelopes]
         statements = [Statement.model_validate_json(signed.text) for signed, _ in opened]
         parties, asked = statements[0].parties, digest(question.encode())
-    except (InvalidTag, ValueError, IndexError):
+    except InvalidTag, ValueError, IndexError:
         raise AccessError(_ALTERED) from None
     if len(parties) != len(envelopes) or not len(opened[0][1]):
         raise AccessError(_ALTERED)

@@ -70,7 +70,7 @@ class Trust:
         for authority in self._authorities:
             try:
                 certificate.verify_directly_issued_by(authority)
-            except (ValueError, TypeError, InvalidSignature):
+            except ValueError, TypeError, InvalidSignature:
                 continue
             return certificate, claimed
         return certificate, Member(claimed.name)
@@ -110,7 +110,7 @@ class Trust:
             if member.role is None or not isinstance(key, ec.EllipticCurvePublicKey):
                 raise AccessError(f"{what} is signed by a certificate that the authority did not issue")
             key.verify(signed.signature, _DOMAIN + signed.text.encode(), _SIGNATURE)
-        except (ValueError, InvalidSignature):
+        except ValueError, InvalidSignature:
             raise AccessError(f"{what} has a false signature") from None
         return member
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from copy import copy
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from unpooled.transport.link import FRAME_LIMIT, Link, checked, chunks_in
 
 Array = NDArray[Any]
 Payload = bytes | Array
-T = TypeVar("T")
 
 _KINDS = {"sum": "iufc", "min": "biuf", "max": "biuf", "and": "biu", "or": "biu", "xor": "biu"}
 _FITS_WINDOW = 1 << 20  # sending this much cannot wait on our own reading
@@ -38,7 +37,7 @@ def _raw(payload: Payload) -> memoryview:
 def _restored(call: Call, raw: NDArray[np.uint8]) -> Payload:
     try:
         return raw.tobytes() if call.dtype is None else raw.view(call.dtype).reshape(call.shape or ())
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise MismatchError(f"a rank sent {call.size} bytes as {call.dtype} of shape {call.shape}") from None
 
 
@@ -60,7 +59,7 @@ class Group:
             more |= {"size": payload.nbytes, "dtype": payload.dtype.str, "shape": payload.shape}
         return Call(sequence=self._sequence - 1, method=method, **more)
 
-    async def _exchange(self, call: Call, payload: Payload, receive: Callable[[], Awaitable[T]]) -> T:
+    async def _exchange[T](self, call: Call, payload: Payload, receive: Callable[[], Awaitable[T]]) -> T:
         if call.size <= _FITS_WINDOW:
             await self._link.send_payload(call, _raw(payload))
             return await receive()
@@ -126,7 +125,7 @@ class BlockingGroup:
         self.rank, self.world_size = group.rank, group.world_size
         self._group, self._loop = group, asyncio.get_running_loop()
 
-    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+    def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         """As `run_coroutine_threadsafe`, without the cost of its second future."""
         done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
         self._loop.call_soon_threadsafe(lambda: self._loop.create_task(work).add_done_callback(done.put))

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
+lazy import urllib.request
 
 from unpooled.protocol.errors import AccessError, LinkError, SettingsError
 from unpooled.runtime import log
@@ -15,6 +16,7 @@ from unpooled.settings import ABSENT_SECONDS, Address, ClientSettings
 from unpooled.transport import tls
 from unpooled.transport.http2 import Connection, client_connection
 from unpooled.transport.link import Link, path
+lazy from unpooled.security.identity import Trust
 
 _ATTEMPT_SECONDS = 15
 
@@ -29,11 +31,8 @@ def backoff() -> Iterator[float]:
 
 def proxy_for(settings: ClientSettings) -> SplitResult | None:
     url = settings.proxy
-    if url is None:
-        import urllib.request  # slow to import
-
-        if not urllib.request.proxy_bypass(str(settings.server_address)):
-            url = urllib.request.getproxies().get("https")
+    if url is None and not urllib.request.proxy_bypass(str(settings.server_address)):
+        url = urllib.request.getproxies().get("https")
     if url in (None, "none"):
         return None
     try:
@@ -98,8 +97,6 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
             # A tracker that refuses our certificate hangs up only after the handshake.
             answered = await connection.alive()
             if settings.crl_path and settings.server_cert_path and connection.certificate:
-                from unpooled.security.identity import Trust  # cryptography is slow to import
-
                 Trust(settings.server_cert_path, settings.crl_path).member(connection.certificate)
         except BaseException:
             connection.abort()

@@ -147,7 +147,7 @@ class Connection(asyncio.BufferedProtocol):
         self._silent_ticks = 0
         try:
             self._splitter.filled(nbytes)
-        except (frames.FramingError, ProtocolError):
+        except frames.FramingError, ProtocolError:
             self.abort("the other end does not speak HTTP/2; is TLS set up at one end only?")
 
     def _take_frame(self, frame: memoryview) -> None:
@@ -168,7 +168,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self._inner.data_received(bytes(frame))
 
-    async def open(self, path: str, authority: str, token: str | None = None) -> "Pipe":
+    async def open(self, path: str, authority: str, token: str | None = None) -> Pipe:
         """Start a call to the other end."""
         stream = self.connection.create_stream() if not self.transport.is_closing() else None
         headers = [

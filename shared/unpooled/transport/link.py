@@ -1,7 +1,6 @@
 """Frames, each an optional typed head and a chunk of payload, over one call."""
 
 import asyncio
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -14,8 +13,6 @@ from unpooled.transport.http2 import Bytes, Pipe
 FRAME_LIMIT = 4 << 20
 _HEAD, _BODY = 1, 2
 _EMPTY = memoryview(b"")
-
-H = TypeVar("H", bound=Head)
 
 
 def path(method: str) -> str:
@@ -76,10 +73,10 @@ class Link:
             raise self.pipe.error()
         return _decode(message)
 
-    async def expect(self, kind: type[H]) -> H:
+    async def expect[H: Head](self, kind: type[H]) -> H:
         return checked((await self.receive())[0], kind)
 
-    async def opening(self, kind: type[H]) -> H:
+    async def opening[H: Head](self, kind: type[H]) -> H:
         """The first frame of a call, which the other end sends without delay."""
         try:
             async with asyncio.timeout(ABSENT_SECONDS):
@@ -88,7 +85,7 @@ class Link:
             raise DeadlineError(f"no {kind.__name__} frame came within {ABSENT_SECONDS:g} s") from None
 
 
-def checked(head: Head | None, kind: type[H]) -> H:
+def checked[H: Head](head: Head | None, kind: type[H]) -> H:
     if not isinstance(head, kind):
         raise UsageError(f"expected a {kind.__name__} frame, not {type(head).__name__}")
     return head

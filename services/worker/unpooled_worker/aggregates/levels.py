@@ -5,13 +5,13 @@ Levels are counted under a keyed hash. Labels follow only for those that are cho
 
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool, Pool
-from unpooled.lazy import lazy
 from unpooled.protocol.terms import Label
 from unpooled.protocol.types import date_text
 from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
@@ -59,17 +59,17 @@ class Levels:
         pooled = too_many, cells[0], levels, counts, starts
         return cls(values, pool, *pooled, held[order], held_values[order], held_counts[order])
 
-    @lazy
+    @cached_property
     def columns(self) -> NDArray[np.int32]:
         """By level."""
         return owners(self.starts)
 
-    @lazy
+    @cached_property
     def sizes(self) -> Integers:
         """How many levels each run has."""
         return np.bincount(self.runs, minlength=len(self.values))
 
-    @lazy
+    @cached_property
     def _by_column(self) -> tuple[Integers, Integers]:
         order = np.argsort(self.levels, kind="stable")
         return order, self.levels[order].searchsorted(self.starts)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from unpooled.exact.fixed import LIMB_BITS, Fixed
 from unpooled.exact.pool import MaskedPool, Pool
-from unpooled.lazy import lazy
 from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
 from unpooled_worker.pages import Page
 
@@ -48,7 +48,7 @@ class Profile:
         self.moments = Moments(self.count, pooled[5:7], sums)
         self._level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
 
-    @lazy
+    @cached_property
     def levels(self) -> Levels:
         width, (flags, sizes) = max(self.values.width, 1), self._level_sizes
         too_many = np.resize(flags.reshape(-1, width).any(axis=0), len(sizes))  # in one part, so in all
@@ -56,12 +56,12 @@ class Profile:
         too_many |= levels.sizes > self._limits
         return levels
 
-    @lazy
+    @cached_property
     def few_levels(self) -> Flags:
         """Up to so many, a run's moments may be equations enough for its counts."""
         return np.asarray(~self.levels.too_many & (self.levels.sizes <= FEW_LEVELS))
 
-    @lazy
+    @cached_property
     def own_ends(self) -> list[Floats]:
         """This party's two least values, and the two least of their negatives."""
         zeros = np.where(self.own_zeros > np.array([[0], [1]]), 0.0, np.inf)

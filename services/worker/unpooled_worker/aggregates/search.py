@@ -6,13 +6,13 @@ a key and not the size of the data. `search` follows one run for each rank, and 
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import Pool
-from unpooled.lazy import lazy
 from unpooled_worker.arrays import Floats, Integers, starts_of
 
 from .sorted_scan import NARROW_BITS, count_digits, flipped, rest_of_lone
@@ -29,7 +29,7 @@ class Found:
     below: Integers  # how many pooled values are smaller
     equal: Integers
 
-    def __getitem__(self, index: Any) -> "Found":
+    def __getitem__(self, index: Any) -> Found:
         return Found(self.values[index], self.below[index], self.equal[index])
 
 
@@ -93,11 +93,11 @@ class Runs:
     shifts: Integers  # each has `1 << shift` keys
     sums: Integers  # (runs, sums of each)
 
-    @lazy
+    @cached_property
     def groups(self) -> Integers:
         return self.places >> NARROW_BITS
 
-    @lazy
+    @cached_property
     def starts(self) -> Integers:
         """Where each group begins, and where the last one that has a run ends."""
         return self.places.searchsorted(np.arange((self.places[-1:] >> NARROW_BITS).sum() + 2) << NARROW_BITS)

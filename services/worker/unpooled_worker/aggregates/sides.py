@@ -1,10 +1,10 @@
 """A column's values on each side of a yes/no variable. A model or a covariance gives back their sum."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from unpooled.lazy import lazy
 from unpooled_worker.arrays import Flags, Floats, Integers
 
 SIDE_SUMS = 8
@@ -27,7 +27,7 @@ def side_sums(sides: Floats, values: Floats, means: Floats, spreads: Floats) -> 
 class Sides:
     sums: Floats  # pooled
 
-    @lazy
+    @cached_property
     @np.errstate(all="ignore")
     def _kurtosis(self) -> Floats:
         """NaN where all have one value."""

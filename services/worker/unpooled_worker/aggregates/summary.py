@@ -63,7 +63,7 @@ class Summary:
     def empty(cls) -> Self:
         return cls.of(Page(0, 0, {"values": np.zeros((0, 0))}))
 
-    def take(self, slots: NDArray[np.int64], highest: int = 4) -> "Summary":
+    def take(self, slots: NDArray[np.int64], highest: int = 4) -> Summary:
         """These slots, and powers up to `highest`. One that is negative, or past the last, is empty."""
         there = (slots >= 0) & (slots < self.counts.shape[1])
 
@@ -77,7 +77,7 @@ class Summary:
         powers = [Fixed(taken(power.limbs, 0), power.low) for power in self.powers[: highest + bool(highest)]]
         return Summary(taken(self.counts, 0), taken(self.ends, np.inf), powers, self.span)
 
-    def __add__(self, other: "Summary") -> "Summary":
+    def __add__(self, other: Summary) -> Summary:
         slots = np.arange(max(self.counts.shape[1], other.counts.shape[1]))
         one, two = (
             part if part.counts.shape[1] == len(slots) else part.take(slots) for part in (self, other)

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from unpooled_worker.arrays import Flags, Integers
 
 from .powers import Span
 from .summary import Summary
-
-T = TypeVar("T")
 
 
 class SortedPages(NamedTuple):
@@ -41,7 +39,7 @@ class ColumnValues:
         first, *others = (store.summary.take(store.slots, highest) for store in self.stores)
         return sum(others, first)
 
-    def scan(
+    def scan[T](
         self, function: Callable[..., T], runs: Integers, *arguments: Any, light: bool = True
     ) -> Iterator[T]:
         """`function(page, slots, *arguments)` on each sorted page that may hold some of these runs."""

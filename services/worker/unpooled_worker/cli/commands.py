@@ -10,6 +10,9 @@ from unpooled.cli.flags import with_settings
 from unpooled.protocol.errors import SettingsError
 from unpooled.render.terminal import print_table, printable
 from unpooled_worker.service.settings import WorkerSettings
+lazy from unpooled_worker.disclosure.state import PartyState
+lazy from unpooled_worker.service.audit import AuditLog, default_folder, default_path, read
+lazy from unpooled_worker.service.worker import serve
 
 
 @with_settings(WorkerSettings)
@@ -25,7 +28,6 @@ def worker(*, data: Annotated[list[str] | None, Parameter(negative=())] = None, 
     if not os.environ.get("NUMBA_CACHE_DIR") and not os.access(Path(__file__).parents[1], os.W_OK):
         # numba would turn to the home folder, which a service may not have.
         os.environ["NUMBA_CACHE_DIR"] = str(loaded.cache_dir.expanduser() / "kernels")
-    from unpooled_worker.service.worker import serve
 
     serve(loaded)
 
@@ -51,8 +53,6 @@ def audit(
     format
         A table, or every entry in full as a line of JSON.
     """
-    from unpooled_worker.service.audit import read
-
     file = file or _default_log(party)
     if format == "json":
         for entry in read(file):
@@ -93,9 +93,6 @@ def renew(
     audit_path
         The worker's audit log, beside which it keeps its overviews.
     """
-    from unpooled_worker.disclosure.state import PartyState
-    from unpooled_worker.service.audit import AuditLog
-
     log = AuditLog(audit_path or _default_log(party))
     served = PartyState.served(log.path)
     if len(chosen := served.keys() & {party} if party else {*served}) != 1:
@@ -108,8 +105,6 @@ def renew(
 
 
 def _default_log(party: str | None) -> Path:
-    from unpooled_worker.service.audit import default_folder, default_path
-
     logs = [default_path(party)] if party else sorted(default_folder().glob("*.jsonl"))
     if len(logs) != 1:
         raise SettingsError(

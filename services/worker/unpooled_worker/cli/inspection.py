@@ -3,14 +3,19 @@
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+lazy from rich import box
+lazy from rich.console import Console
+lazy from rich.progress import Progress
+lazy from rich.table import Table
 
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import DATED, duration_text
 from unpooled.render.terminal import printable
-
-if TYPE_CHECKING:
-    from rich.console import Console
+lazy from unpooled_worker.service.settings import WorkerSettings
+lazy from unpooled_worker.sources import Source
+lazy from unpooled_worker.tables.survey import survey
 
 _MAX_SHOWN_COLUMNS = 500
 
@@ -38,13 +43,6 @@ def inspect(
     format
         A table for people, or JSON with every column.
     """
-    # Late, so that the other commands do not load them.
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from unpooled_worker.sources import Source
-    from unpooled_worker.tables.survey import survey
-
     source = Source.at(file, split, person)
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
@@ -64,10 +62,6 @@ def _raise_fault(report: dict[str, Any]) -> None:
 
 def check_data(given: dict[str, Any]) -> str:
     """For `unpooled doctor`: read every dataset that a worker with these settings would serve."""
-    from unpooled_worker.service.settings import WorkerSettings
-    from unpooled_worker.sources import Source
-    from unpooled_worker.tables.survey import survey
-
     settings, sizes = WorkerSettings.load(**given), []
     for name, path in settings.data.items():
         report = survey(Source.at(path, settings.split, settings.person), settings.threads, lambda _: None)
@@ -77,10 +71,7 @@ def check_data(given: dict[str, Any]) -> str:
     return "; ".join(sizes)
 
 
-def _show(console: "Console", report: dict[str, Any]) -> None:
-    from rich import box
-    from rich.table import Table
-
+def _show(console: Console, report: dict[str, Any]) -> None:
     columns = report["columns"]
     people = f" of {report['people']:,} people" if "people" in report else ""
     size = f"{_counted(report['rows'], 'row')}{people}, {_counted(len(columns), 'column')}"

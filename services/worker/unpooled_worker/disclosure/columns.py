@@ -1,11 +1,11 @@
 """Statistics of single columns under the rules."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from unpooled.analyses.summaries import BinCounts, LevelCounts
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Figures
 from unpooled.protocol.terms import Label
@@ -91,7 +91,7 @@ class GuardedColumns(ExactColumns):
     def sizes(self) -> Figures:
         return (self._shown or self._show({}))[_SIZES][:, ROWS]
 
-    @lazy
+    @cached_property
     def _counts(self) -> list[Figures]:
         tables, risks, found = [*map(self._tables().get, range(self.width))], self.risks, []
         for place, exact in ((COUNT, risks.by_part(self.n)), (MISSING, risks.by_part(self.profile.missing))):
@@ -128,7 +128,7 @@ class GuardedColumns(ExactColumns):
         """A table may have needed more rounding than its small counts alone call for."""
         return self.risks.moments_rounded | (bool(self._shown) and self._counts[0].rounded)
 
-    @lazy
+    @cached_property
     def _drawn(self) -> tuple[dict[str, Figures], Flags]:
         return GuardedMoments(self.risks).drawn(self._moments_rounded)
 

@@ -51,7 +51,7 @@ class CountTable:
     behind: Integers | None = None  # the people in each cell, if anyone has several rows
 
     @classmethod
-    def of_sizes(cls, sizes: Integers, people: Integers | None = None) -> "CountTable":
+    def of_sizes(cls, sizes: Integers, people: Integers | None = None) -> CountTable:
         behind = None if people is None else np.array([people, people, 0 * people]).T
         return cls(np.array([sizes, sizes, 0 * sizes]).T, behind=behind)
 

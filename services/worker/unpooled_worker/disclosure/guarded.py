@@ -74,12 +74,12 @@ class GuardedRelease(ExactRelease):
             return figures
         draws = count_draws(guard, rows, found.values * touched, people[0], found.keys)
         cases, places = np.unique(
-            np.vstack([found.values, draws, nearby, people], dtype=float)[:, touched],
+            np.array([draws, found.values, nearby, *people.tolist()])[:, touched],
             axis=1,
             return_inverse=True,
         )
         shown = [figures]
-        for count, draw, forced, *behind in cases.T.tolist():
+        for draw, count, forced, *behind in cases.T.tolist():
             # As two levels of one column, which can be rounded for a reason outside their table.
             cells = np.array([[found.total, found.total, 0, count, found.total - count]], np.int64)
             own = np.array([[sum(behind), sum(behind), 0, *behind]], np.int64)

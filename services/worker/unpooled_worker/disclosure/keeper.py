@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from unpooled.protocol.messages import Model
 from unpooled.protocol.replies import Provenance
@@ -15,9 +14,8 @@ from .policy import Policy, Rules
 from .release import ExactRelease
 from .rounding import Guard
 from .state import PartyState
-
-if TYPE_CHECKING:
-    from .overview import Overviews
+lazy from .guarded import GuardedRelease
+lazy from .overview import Overviews
 
 
 class PartyTerms(Model):
@@ -57,9 +55,6 @@ class Keeper:
         name = guard.rules.base if plain else "open with rules"
         if trusted and not guard.rules.protect:
             return ExactRelease(), ExactRelease.limits, Provenance(policy=name)
-        # Late, since they compile a kernel that `open` does not need.
-        from .guarded import GuardedRelease
-        from .overview import Overviews
 
         release = GuardedRelease(replace(guard, waived="rounding" in waive))
         if trusted:

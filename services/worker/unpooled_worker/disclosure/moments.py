@@ -1,8 +1,9 @@
 """Moments under the rules."""
 
+from functools import cached_property
+
 import numpy as np
 
-from unpooled.lazy import lazy
 from unpooled.protocol.figures import Figures
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Floats
@@ -28,7 +29,7 @@ class GuardedMoments:
     def __init__(self, risks: Risks) -> None:
         self._risks, self._exact = risks, risks.profile.moments
 
-    @lazy
+    @cached_property
     @np.errstate(all="ignore")
     def _shares(self) -> Floats:
         """The two largest shares of each sum, rounded up to 1%, in one round.

@@ -79,7 +79,7 @@ class Overview:
                 origin = Origin.model_validate_json(arrays["origin"].tobytes())
                 if origin.format <= FORMAT:
                     return cls(origin, arrays["summaries"].tobytes(), arrays["people"])
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
+        except ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error:
             pass
         raise StorageError("its stored overview is damaged, or of a later release; move that file away")
 
@@ -128,7 +128,7 @@ class Overviews:
         share = table.columns.holders[table.pool.group.rank].mean() if table.agreed.split == "blocks" else 1
         return [int(count * share) for count in counts]
 
-    def current(self, table: Table, guard: Guard) -> "OverviewRelease":
+    def current(self, table: Table, guard: Guard) -> OverviewRelease:
         agreed, pool, rules = table.agreed, table.column_pool, guard.rules
         parties = len(agreed.parties) if isinstance(pool, MaskedPool) else 1
         unsound = {*np.flatnonzero(agreed.closed != "").tolist(), *agreed.columns.faults, *agreed.clashes}

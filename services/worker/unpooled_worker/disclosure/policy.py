@@ -48,7 +48,7 @@ class Rules(Model):
     dominance: Annotated[float, Field(ge=0.1, le=1)] = 0.85
 
     @classmethod
-    def strictest(cls, parties: Sequence["Rules"]) -> "Rules":
+    def strictest(cls, parties: Sequence[Rules]) -> Rules:
         merge: Any = {"max_levels": min, "dominance": min}  # and "strict" comes after "open"
         return Rules(
             **{key: merge.get(key, max)(getattr(p, key) for p in parties) for key in Rules.model_fields}

@@ -1,11 +1,11 @@
 """What a column's figures could give away. It follows from the people, whichever figure is asked for."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.lazy import lazy
 from unpooled.protocol.figures import Figures
 from unpooled_worker.aggregates.profile import FEW_LEVELS, Profile
 from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
@@ -52,7 +52,7 @@ class Risks:
         parts = self.by_part(np.where(self.no_moments, 0, np.nan_to_num(runs)))
         return np.append(np.tile(parts[:-1].max(axis=0, initial=0), self.parts - 1), parts[-1])
 
-    @lazy
+    @cached_property
     def _people(self) -> tuple[Integers, Integers, Integers]:
         profile = self.profile
         if not self.counter or not self.width:
@@ -80,7 +80,7 @@ class Risks:
         """By cell of the profile's levels."""
         return self._people[2] if self.counter else self.profile.levels.counts
 
-    @lazy
+    @cached_property
     def level_totals(self) -> Integers:
         """The people, by level."""
         levels = self.profile.levels
@@ -88,7 +88,7 @@ class Risks:
         totals[levels.levels[overall]] = self.cell_people[overall]
         return totals
 
-    @lazy
+    @cached_property
     def level_holders(self) -> tuple[Flags, Flags]:
         """By level: whether too few parties have it, and whether it is all that some party has."""
         if self.min_parties <= 1:
@@ -101,14 +101,14 @@ class Risks:
         people = self.level_totals * (flags & ~self.guard.small(self.level_totals))
         return self.overall(np.bincount(self.profile.levels.columns, people, self.width).astype(np.int64))
 
-    @lazy
+    @cached_property
     def _level_sizes(self) -> Integers:
         """0 for text, and where the column's levels are too many to be solved for."""
         levels = self.profile.levels
         counted = ~levels.too_many & (self.overall(levels.sizes) <= self._watched)
         return np.asarray(levels.sizes * (counted & self.numbers))
 
-    @lazy
+    @cached_property
     def few_levels(self) -> Flags:
         return np.isin(self.overall(self._level_sizes), range(1, FEW_LEVELS + 1))
 
@@ -117,7 +117,7 @@ class Risks:
         """How many must be able to hide in a step. Among few levels, a moment is close to being a count."""
         return np.where(self.few_levels, COUNT_STEP, 1)
 
-    @lazy
+    @cached_property
     def rare_level(self) -> Flags:
         """Its figures could give back the count of a rare level, to whoever knows what the levels are."""
         levels, rare = self.profile.levels, np.zeros(len(self.n), np.bool_)
@@ -125,7 +125,7 @@ class Risks:
         known = self.few_levels | (self.overall(self._level_sizes) > 0) & (self._in_common_levels(True) > 0)
         return np.asarray(self.beside(rare) & known)
 
-    @lazy
+    @cached_property
     def few_differ(self) -> Flags:
         """All but a few people have one value, so the moments are about those few."""
         levels, mode = self.profile.levels, self.profile.zeros.copy()
@@ -147,16 +147,16 @@ class Risks:
         none = (self._level_sizes == 1) & self.rare_level & self.few_levels & (not self.guard.waived)
         return np.asarray((few | none) & self.numbers)
 
-    @lazy
+    @cached_property
     def no_moments(self) -> Flags:
         return self.guard.small(self.people) | self.few_differ
 
-    @lazy
+    @cached_property
     def counts_rounded(self) -> Flags:
         count, missing = self.by_part(self.people), self.by_part(self.people_missing)
         return totals_rounded(self.guard, self.grouping.people, count, missing).ravel()
 
-    @lazy
+    @cached_property
     def moments_rounded(self) -> Flags:
         """Its exact moments would give back a count, or the moments of a few people."""
         found = self.counts_rounded | self.rare_level | self.beside(self.no_moments) | self.guard.overview

@@ -6,9 +6,9 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import StorageError
 
 _CONSENT_SECONDS = 7 * 86400
@@ -51,7 +51,7 @@ class PartyState:
     def __init__(self, audit_path: Path, party: str) -> None:
         self.folder = Path(f"{audit_path.expanduser().absolute()}.state") / party
 
-    @lazy
+    @cached_property
     def secret(self) -> bytes:
         return secret_at(self.folder / "secret")
 

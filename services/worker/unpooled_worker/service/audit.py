@@ -11,6 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+lazy import fcntl
 
 import platformdirs
 
@@ -90,8 +91,6 @@ class AuditLog:
 def _lock(descriptor: int) -> None:
     """Against another worker with the same log, until the file is closed."""
     if sys.platform != "win32":
-        import fcntl
-
         deadline = time.monotonic() + _LOCK_SECONDS
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):

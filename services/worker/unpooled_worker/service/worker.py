@@ -31,6 +31,7 @@ from unpooled_worker.sources import Source, watched
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.schema import ShardSchema
+lazy from unpooled_worker.storage.dask_engine import DaskEngine
 
 from . import audit, heartbeat
 from .gate import Gate, Note
@@ -62,7 +63,6 @@ def check(settings: WorkerSettings) -> PolicyFile:
 def _engine(settings: WorkerSettings) -> Engine:
     if not settings.dask_scheduler:
         return Engine(settings.page_threads)
-    from unpooled_worker.storage.dask_engine import DaskEngine
 
     return DaskEngine(settings.page_threads, settings.dask_scheduler, settings.cache_dir, settings.timeout)
 

@@ -31,7 +31,7 @@ class BatchCells:
         self,
         job: Job,
         lines: Integers,
-        columns: list[tuple["ColumnReader", pa.Array]],
+        columns: list[tuple[ColumnReader, pa.Array]],
         typed: bool,
         empty: float | None,
         verbatim: bool,
@@ -52,7 +52,7 @@ class BatchCells:
         self.blank = notation.among(spellings, [""])
         self.usually_missing = notation.among(spellings, notation.missing_markers(job.source))
 
-    def _sort(self, column: "ColumnReader", array: pa.Array, typed: bool) -> None:
+    def _sort(self, column: ColumnReader, array: pa.Array, typed: bool) -> None:
         kind = array.type
         if pa.types.is_struct(kind) and {field.name for field in kind} in ({"text"}, {"number", "text"}):
             parts = dict(zip((field.name for field in kind), array.flatten(), strict=True))
@@ -60,7 +60,7 @@ class BatchCells:
             self.typed |= {column.slot: parts["number"]} if parts else {}
         try:
             array = simplified(array) if typed else array
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        except pa.ArrowNotImplementedError, pa.ArrowInvalid:
             cause = f"it holds neither numbers nor text; {state('it under leave_out')}"
             error = self.job.error(cause, column=column.name, private=f"its type is {kind}")
             column.evidence.refused, array = column.evidence.refused or error, pa.nulls(len(array))
@@ -103,7 +103,7 @@ class ColumnReader:
     def marker_values(self) -> list[float]:
         """So that -9 also matches -9.0, and a date its other spellings."""
         if self.way.form == "dates":
-            moments = dates.parse(strings(self.markers))[self.way.month_first]
+            moments = dates.parse(strings(self.markers)).in_order(self.way.month_first)
             return [*days(moments[moments != dates.NO_DATE])]
         return notation.marker_values(self.markers) if self.way.form in ("numbers", "durations") else []
 
@@ -126,7 +126,7 @@ class ColumnReader:
             return self._as_labels(cells, typed, places, present)
         values, exact = (np.full(len(present), np.nan), None) if typed is None else as_doubles(typed)
         if places is not None and self.way.form == "dates":
-            moments = cells.spellings.dates[self.way.month_first][places]
+            moments = cells.spellings.dates.in_order(self.way.month_first)[places]
             present = present & (moments != dates.NO_DATE)
             values = np.where(present, days(moments), values)
             if signs & Sign.TIME:

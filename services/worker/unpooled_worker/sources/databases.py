@@ -3,16 +3,14 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from unpooled.protocol.errors import DataError
 
 from .job import Job
 from .source import Source
 from .urls import split_url
-
-if TYPE_CHECKING:
-    from .dense import DenseTable
+lazy from .dense import DenseTable
+lazy from .drivers import read_query
 
 
 def is_server(source: Source) -> bool:
@@ -36,7 +34,5 @@ def database_files(source: Source) -> list[Path]:
     return [file]
 
 
-def read_database(job: Job, table: "DenseTable") -> None:
-    from .drivers import read_query  # late, so that a worker whose cache is current never loads Arrow
-
+def read_database(job: Job, table: DenseTable) -> None:
     read_query(job, database_files(job.source)[0], table)

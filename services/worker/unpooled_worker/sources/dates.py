@@ -42,6 +42,9 @@ class Dates(NamedTuple):
     month_first: Integers
     unclear_century: Mask
 
+    def in_order(self, month_first: bool) -> Integers:
+        return self.month_first if month_first else self.day_first
+
 
 def parse(cells: pa.Array, first_year: int | None = None) -> Dates:
     found = Dates(np.full(len(cells), NO_DATE), np.full(len(cells), NO_DATE), np.zeros(len(cells), np.bool_))

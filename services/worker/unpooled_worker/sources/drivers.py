@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
+lazy import duckdb
 
 from unpooled.protocol.errors import DataError, UnpooledError
 from unpooled.settings import BUSY_SECONDS
@@ -203,7 +204,7 @@ def _postgresql(session: _Reading) -> Iterator[list[Any]]:
     kinds = ", ".join(f"pg_typeof(coalesce({name}, null))::text as {name}" for name in names)
     found = run(f"select {kinds} from (select) one left join (select * from {query} limit 0) q on true")
     types = [column[0].as_py() for column in found.read_all().columns]
-    for batch in run(f"select {', '.join(map(_converted, names, types))} from {query}"):
+    for batch in run(f"select {', '.join(map(_converted, names, types, strict=False))} from {query}"):
         columns = zip(batch.columns, types, strict=True)
         yield [len(batch), *(_numeric(column) if kind in _NUMERIC else column for column, kind in columns)]
 
@@ -254,7 +255,7 @@ def _sqlite(session: _Reading) -> Iterator[list[Any]]:
     session.stack.enter_context(_SQLITE)
     file = session.file
     before, options = file.stat(), _sqlite_options(file)
-    connection = sqlite3.connect(f"{file.as_uri()}?mode=ro{options}", LOCK_SECONDS, uri=True)
+    connection = sqlite3.connect(f"{file.as_uri()}?mode=ro{options}", timeout=LOCK_SECONDS, uri=True)
     session.stack.enter_context(closing(connection))
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # ATTACH and VACUUM INTO make files
     if "unix-none" in options:
@@ -279,8 +280,6 @@ def _sqlite_options(file: Path) -> str:
 
 
 def _duckdb(session: _Reading) -> Iterator[list[Any]]:
-    import duckdb
-
     job = session.job
     settings: dict[str, Any] = {
         "threads": job.threads,

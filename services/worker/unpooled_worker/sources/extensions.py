@@ -65,7 +65,7 @@ def periods(counts: pa.Array, frequency: str) -> pa.Array | None:
 
     def week(count: int) -> str:
         last = np.datetime64(7 * count - 4 + _WEEKDAYS.index(anchor or "SUN"), "D")
-        return f"{last - 6}/{last}"
+        return f"{last - np.timedelta64(6, 'D')}/{last}"
 
     spellings: dict[str, Callable[[int], str]] = {
         **dict.fromkeys(["A", "Y", "YE"], lambda count: str(1970 + count)),

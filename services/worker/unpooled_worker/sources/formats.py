@@ -19,6 +19,8 @@ from .source import Format, Source
 from .sparse import SparseTable
 from .streams import COMPRESSIONS, SAVE_AS, head, is_blank
 from .typed import read_arrow, read_npy, read_parquet
+lazy from .spreadsheet import read_workbook
+lazy from .systemds import Metadata
 
 _MAGIC: dict[Format, bytes] = {
     "parquet": rb"PAR1\x15",
@@ -96,8 +98,6 @@ class Assembly:
         elif form == "ijv":
             raise job.error(f"an i-j-v file does not give its shape; put {sidecar(job.path).name} beside it")
         elif form in ("xlsx", "xls", "ods"):
-            from .spreadsheet import read_workbook
-
             read_workbook(replace(job, unit="row"), self._dense)
         elif form in _READERS:
             _READERS[form](replace(job, unit="row"), self._dense)
@@ -110,8 +110,6 @@ class Assembly:
         return self._sparse.finish(notes) if self._family == "coordinates" else self._dense.finish(notes)
 
     def _add_described(self, job: Job) -> None:
-        from .systemds import Metadata
-
         described = Metadata.beside(job)
         job.note("described by", "its .mtd file")
         if described.format == "csv":

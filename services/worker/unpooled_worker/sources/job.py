@@ -38,7 +38,7 @@ class Job:
         """Around calls to a library, whose errors come in every class and may quote the file."""
         try:
             yield
-        except (UnpooledError, MemoryError, SystemError):  # the last two are no fault of the file
+        except UnpooledError, MemoryError, SystemError:  # the last two are no fault of the file
             raise
         except Exception as error:
             system = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None

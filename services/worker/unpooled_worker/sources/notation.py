@@ -2,12 +2,11 @@
 
 import re
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from unpooled.lazy import lazy
 
 from . import dates
 from .arrays import Floats, Integers, Mask, matches, strings, to_arrow, to_numpy, where
@@ -101,11 +100,11 @@ class Spellings:
         self.cells, self._first_year = cells, first_year
         self._numbers: dict[str, Floats] = {}
 
-    @lazy
+    @cached_property
     def dates(self) -> dates.Dates:
         return dates.parse(self.cells, self._first_year)
 
-    @lazy
+    @cached_property
     def signs(self) -> Integers:
         signs = np.full(len(self.cells), Sign.WORD, np.int64)
         day_first, month_first, century = self.dates

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from unpooled.protocol.errors import DataError
 
@@ -11,22 +10,20 @@ from .job import Job
 from .listing import data_files, watched_files
 from .model import Block, Contents, Known, Misread
 from .source import Source
-
-T = TypeVar("T")
+lazy from .formats import Assembly
+lazy from .party_query import party_query
 
 
 def watched(source: Source) -> list[Path]:
     """Every file that the source's rows depend on, as of now."""
     if source.query and not source.url:
-        from .party_query import party_query  # late, since few sources need DuckDB
-
         query = party_query(source)
         files = [*map(watched, query.tables.values()), *map(watched_files, query.others)]
         return [path for paths in files for path in paths] or [source.path]
     return database_files(source) if source.url else watched_files(source.path)
 
 
-def until_sure(attempt: Callable[[Known], T]) -> T:
+def until_sure[T](attempt: Callable[[Known], T]) -> T:
     """A second attempt knows all that the cells show, unless they have changed."""
     known: Known = {}
     for _ in range(3):
@@ -50,9 +47,6 @@ def read(
 
     The result does not depend on `threads`. Both callbacks run on the caller's thread.
     """
-    # Late, so that a worker whose cache is current never loads Arrow.
-    from .formats import Assembly
-
     paths = [source.path] if source.url else data_files(source.path)
     shard = Assembly(source, emit, known)
     notes = {"files": str(len(paths))} if len(paths) > 1 else {}

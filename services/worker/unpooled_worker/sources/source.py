@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+lazy import webencodings
 
 from unpooled.protocol.errors import SettingsError, explain
 
@@ -87,8 +88,6 @@ class Source(BaseModel):
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str) -> str:
-        import webencodings
-
         if webencodings.lookup(encoding) is None:
             raise ValueError('must be the name of an encoding, such as "utf-8" or "windows-1252"')
         return encoding
@@ -116,7 +115,7 @@ class Source(BaseModel):
         return self
 
     @classmethod
-    def at(cls, path: str | Path, split: Split = "rows", person: str | None = None) -> "Source":
+    def at(cls, path: str | Path, split: Split = "rows", person: str | None = None) -> Source:
         """The source at a data file, folder, glob or TOML file. A TOML file's `split` and `person` win."""
         path = Path(os.path.abspath(os.path.expanduser(path)))
         try:

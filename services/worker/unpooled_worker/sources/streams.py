@@ -5,6 +5,8 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
+lazy import lzma
+lazy import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -39,22 +41,18 @@ def _unpacked(job: Job, raw: io.BufferedReader) -> Iterator[Any]:
         job.note("compression", compression)
     with ExitStack() as stack:
         if compression == "zip":
-            import zipfile
-
             archive = stack.enter_context(zipfile.ZipFile(raw))
             names = [name for name in archive.namelist() if name[-1] != "/" and "__MACOSX/" not in name]
             if len(names) != 1:
                 raise job.error(f"the archive holds {len(names)} files; unpack it and name the folder")
             yield stack.enter_context(archive.open(names[0]))
         elif compression == "xz":
-            import lzma
-
             yield stack.enter_context(lzma.open(raw))
         else:
             yield stack.enter_context(pa.CompressedInputStream(raw, compression)) if compression else raw
 
 
-def line_runs(job: Job, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]:
+def line_runs(job: Job, size: int = CHUNK_BYTES) -> Generator[Lines]:
     """The file from its first line on, about `size` bytes at a time."""
     decoder = webencodings.IncrementalDecoder(job.source.encoding, errors="strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
@@ -94,7 +92,7 @@ def _refuse_wiped(job: Job, data: bytes, line: int, is_last: bool) -> None:
             raise job.error("NUL bytes stand in place of text, so the file is damaged; copy it again", line)
 
 
-def body(job: Job, first: int, size: int = CHUNK_BYTES) -> Generator[Lines, None, None]:
+def body(job: Job, first: int, size: int = CHUNK_BYTES) -> Generator[Lines]:
     """The lines from number `first` to the source's `last_line`, with progress reported."""
     last = job.source.last_line
     with closing(line_runs(job, size)) as runs:

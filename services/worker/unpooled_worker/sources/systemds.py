@@ -28,7 +28,7 @@ class Metadata(BaseModel):
     na_strings: tuple[str, ...] = Field((), alias="naStrings")
 
     @classmethod
-    def beside(cls, job: Job) -> "Metadata":
+    def beside(cls, job: Job) -> Metadata:
         path = sidecar(job.path)
         with replace(job, path=path).reading():
             try:

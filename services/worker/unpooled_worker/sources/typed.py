@@ -8,13 +8,13 @@ import mmap
 import os
 import re
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+lazy import pyarrow.parquet
 
 from .arrays import batch_of, from_times, strings, to_arrow
 from .dense import DenseTable
@@ -27,15 +27,11 @@ _MAX_READ_BYTES = 2**24
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # pandas and Dask store a row index that has no name as a column, which is none of the table's.
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-# numpy parses a header with `ast`, which early releases of Python 3.11 and 3.12 cannot run in two threads.
-_PARSING = threading.Lock()
 
 Batches = Iterator[tuple[pa.RecordBatch, float]]  # each with the share of the file read so far
 
 
 def read_parquet(job: Job, table: DenseTable) -> None:
-    import pyarrow.parquet
-
     with job.reading():
         file = pyarrow.parquet.ParquetFile(
             job.path,
@@ -104,8 +100,8 @@ def read_arrow(job: Job, table: DenseTable) -> None:
 def read_npy(job: Job, table: DenseTable) -> None:
     with job.reading():
         try:
-            with _PARSING:  # only this call reads every version of the header; no value is touched
-                array = np.load(job.path, mmap_mode="r", allow_pickle=False)
+            # Only this call reads every version of the header. No value is touched.
+            array = np.load(job.path, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
             cause = "the array is damaged, or holds Python objects; save it with a numeric dtype"
             raise job.error(cause, private=str(error)) from None
@@ -170,7 +166,7 @@ def feed(
             if batch is None:
                 return
             batch = batch if last is None else batch.slice(0, min(last - done, batch.num_rows))
-            columns = list(map(unwrapped, batch.schema, batch.columns))
+            columns = list(map(unwrapped, batch.schema, batch.columns, strict=False))
         for at in (at for at, column in enumerate(columns) if column is None):
             name, cause = table.names[at], f"its type is not one that is read; {state('it under leave_out')}"
             table.refuse(name, job.error(cause, column=name, private=str(batch.field(at))))

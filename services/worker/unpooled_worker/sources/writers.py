@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+lazy import fcntl
 
 _IDLE_SECONDS = 600
 _PAUSE_SECONDS = 0.5
@@ -27,7 +28,6 @@ def is_being_written(path: Path) -> bool:
     """Whether it changed lately and is open for writing. False where the system does not say."""
     if sys.platform != "linux" or path.suffix.lower() in _WORKBOOKS:
         return False
-    import fcntl
 
     with suppress(OSError):  # such as for a file of another user, who alone may take a lease
         status = path.stat()

@@ -20,7 +20,7 @@ class Traced:
     table: int | None = None  # the number of the table in this FROM clause whose person it belongs to
     padded: bool = False  # an outer join may have made it NULL
 
-    def named(self, name: str) -> "Traced":
+    def named(self, name: str) -> Traced:
         return replace(self, name=name)
 
 
@@ -48,7 +48,7 @@ class Relation:
     def find(self, name: str) -> Traced | None:
         return next((column for column in self.columns if column.name.lower() == name.lower()), None)
 
-    def renamed(self, names: list[str]) -> "Relation":
+    def renamed(self, names: list[str]) -> Relation:
         """As a table in a FROM clause, where a name that is taken gets a number."""
         if names and self.unlisted:
             secret = self.unlisted.secret or any(column.secret for column in self.columns)
@@ -68,7 +68,7 @@ class Relation:
 class Scope:
     """What one SELECT can refer to."""
 
-    outer: "Scope | None" = None
+    outer: Scope | None = None
     every: Relation = field(default_factory=lambda: Relation([]))  # what * gives
     tables: list[tuple[str, int, Relation]] = field(default_factory=list)  # each one's name and number
     aliases: dict[str, Traced] = field(default_factory=dict)

@@ -84,7 +84,9 @@ def by_person(fill: Fill, folder: Path, check: Callable[[], None]) -> Fill:
             cuts = [[*block.persons.searchsorted(edges), block.rows] for block in blocks]  # type: ignore[union-attr]
             for starts, stops in pairwise(zip(*cuts, strict=True)):
                 check()
-                whole = sorted_block(stacked([*map(rows_of, blocks, map(slice, starts, stops))]))
+                whole = sorted_block(
+                    stacked([*map(rows_of, blocks, map(slice, starts, stops, strict=False), strict=False)])
+                )
                 pages = math.ceil(whole.rows / size)
                 for at in range(pages):
                     emit(rows_of(whole, slice(at * whole.rows // pages, (at + 1) * whole.rows // pages)))

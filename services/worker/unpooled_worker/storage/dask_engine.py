@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client, KilledWorker
 from distributed.comm import CommClosedError
@@ -24,7 +24,6 @@ from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from .engine import Engine
 from .shard import storing
 
-T = TypeVar("T")
 _ANSWER_SECONDS = 10
 _RECOUNT_SECONDS = 1
 
@@ -47,7 +46,7 @@ async def _on_loop(call: Callable[[], Any]) -> Any:
     return await call()
 
 
-def _run(release: str, marker: Path, files: dict[Path, object], work: Callable[[], T]) -> T:
+def _run[T](release: str, marker: Path, files: dict[Path, object], work: Callable[[], T]) -> T:
     """At a Dask worker. Checked for each task, since workers come and go."""
     if release != VERSION:
         raise _fault(f"a Dask worker has unpooled {VERSION}, not {release}")
@@ -86,13 +85,13 @@ class DaskEngine(Engine):
     def width(self) -> int:
         return max(self._cluster()[1], 1)
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         client, _ = self._cluster()
         # As one opaque call, or Dask would search the arguments for tasks.
         task = partial(client.submit, partial(function, *arguments), key=f"unpooled-{secrets.token_hex(8)}")
         return self._bridge.submit(_on_loop(task))
 
-    def map(
+    def map[T](
         self,
         function: Callable[..., T],
         calls: Iterable[tuple[Any, ...]],
@@ -122,11 +121,11 @@ class DaskEngine(Engine):
             for result in super().map(_run, tasks, attend):
                 yield result
                 advanced = time.monotonic()
-        except (KilledWorker, ImportError):
+        except KilledWorker, ImportError:
             raise _fault(
                 f"the Dask workers die at a task; do they have the memory, and unpooled {VERSION}?"
             ) from None
-        except (CancelledError, CommClosedError):
+        except CancelledError, CommClosedError:
             raise _fault("the connection to the Dask scheduler broke") from None
 
     def _cluster(self) -> tuple[Any, int]:
@@ -155,7 +154,7 @@ class DaskEngine(Engine):
                 self._count = sum((await self._client.scheduler.ncores()).values())
         except ImportError:
             return f"the Dask scheduler and every Dask worker need unpooled {VERSION} installed"
-        except (OSError, asyncio.CancelledError):
+        except OSError, asyncio.CancelledError:
             return f"the Dask scheduler did not answer within {self._answer:g} s"
         except Exception as error:  # Dask has no class for these
             return (

@@ -7,9 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _POLL_SECONDS = 0.2
 
 
@@ -28,13 +27,13 @@ class Engine:
         """How many tasks run at once."""
         return self.threads
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    def submit[T](self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._threads.submit(function, *arguments)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def map(
+    def map[T](
         self,
         function: Callable[..., T],
         calls: Iterable[tuple[Any, ...]],
@@ -61,7 +60,7 @@ class Engine:
                 task.cancel()
 
 
-def outcome(task: Future[T], check: Callable[[], None]) -> T:
+def outcome[T](task: Future[T], check: Callable[[], None]) -> T:
     """Wait for a task for as long as `check` does not raise."""
     while not task.done() and not wait([task], _POLL_SECONDS).done:
         check()

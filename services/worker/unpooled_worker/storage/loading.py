@@ -9,6 +9,7 @@ from unpooled_worker.sources import Source, read
 
 from .building import Fill, write_pages
 from .by_person import by_person
+lazy from .harmonising import harmonised
 
 
 def build(
@@ -21,8 +22,6 @@ def build(
     """Write the source's column pages, and return the manifest that would make them a shard."""
     fill: Fill = partial(read, source, block_values=page_values, threads=threads, progress=progress)
     if source.query and not source.url:
-        from .harmonising import harmonised  # late, since few sources need DuckDB
-
         fill = partial(harmonised, source, folder, page_values, threads, progress)
     return write_pages(
         folder, threads, by_person(fill, folder, lambda: progress(1)) if source.person else fill

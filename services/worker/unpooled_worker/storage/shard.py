@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from unpooled.protocol.errors import StorageError
 from unpooled_worker.aggregates.summary import Summary
@@ -15,7 +15,6 @@ from unpooled_worker.sources import Column, Contents, Source
 from .engine import Engine
 from .page_files import Damaged, fetch, load, path_of, write
 
-T = TypeVar("T")
 MANIFEST = "manifest"
 
 
@@ -32,7 +31,7 @@ def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary
     return write(path_of(COLUMNS, folder, number), page), Summary.of(page)
 
 
-def _on_page(
+def _on_page[T](
     kind: Kind, folder: Path, number: int, keep: bool, function: Callable[..., T], *arguments: Any
 ) -> T:
     return function(load(kind, folder, number, keep), *arguments)
@@ -51,7 +50,7 @@ class Pages:
     fetches: Counter[str] = field(default_factory=Counter)
     _scanned: set[str] = field(default_factory=set)
 
-    def map(
+    def map[T](
         self, kind: Kind, function: Callable[..., T], *arguments: Any, watch: Watch, light: bool = False
     ) -> Iterator[T]:
         """`function(page, *arguments)` for each page, in row order.

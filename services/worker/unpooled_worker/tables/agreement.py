@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool
-from unpooled.lazy import lazy
 from unpooled_worker.aggregates.powers import Span
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import Split
@@ -52,7 +52,7 @@ class Agreement:
         """Whether anyone has several rows."""
         return self.people < self.rows
 
-    @lazy
+    @cached_property
     def form(self) -> str:
         """All that a view of the dataset depends on, beside the shard."""
         columns = self.columns

@@ -179,7 +179,7 @@ def _of_truth(table: Table, term: Term) -> Term:
 def _as_date(level: Label, name: str) -> str:
     try:
         days_of(str(level))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UsageError(f"the column {name!r} holds dates; write one as 2024-01-31") from None
     return str(level)
 
@@ -187,5 +187,5 @@ def _as_date(level: Label, name: str) -> str:
 def _as_number(level: Label, name: str) -> float:
     try:
         return float(TRUTH.get(str(level).lower(), level)) + 0.0
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UsageError(f"the column {name!r} holds numbers, and its condition does not") from None

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import LimitError, PolicyError, UsageError
 from unpooled.protocol.terms import MAX_GROUPS, PARTY, Label, Term
 from unpooled_worker.aggregates.levels import Levels
@@ -141,7 +141,7 @@ class Grouping:
         own, pooled = (np.bincount(parts + 1, n, size + 1)[1:].astype(np.int64) for n in (own, sizes))
         least = rows.table.limits.min_people
         if any(factor.binned for factor in found):
-            people = people_at(rows, found, [np.bincount(its, sizes) for its in codes])
+            people = people_at(rows, found, [np.bincount(its, sizes).astype(np.int64) for its in codes])
             found = [factor.counted(its, least) for factor, its in zip(found, people, strict=True)]
         labels = [
             tuple(f.labels[code] for f, code in zip(found, its, strict=True)) for its in codes.T[groups]
@@ -149,7 +149,7 @@ class Grouping:
         titles = [factor.title for factor in found]
         return cls(rows, titles, labels, Partition(coders, parts, size), own, np.append(pooled, sizes.sum()))
 
-    @lazy
+    @cached_property
     def people(self) -> Integers:
         """As `sizes`. One person may be in several parts."""
         if not self.rows.table.agreed.repeats:

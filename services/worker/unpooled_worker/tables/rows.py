@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
-from unpooled.lazy import lazy
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.summary import MISSING, Summary
 from unpooled_worker.aggregates.values import ColumnValues, SortedPages
@@ -23,7 +22,6 @@ from .row_keys import keyed_pages
 from .schema import ABSENT
 from .table import Table
 
-T = TypeVar("T")
 # A person's rows are counted up to the next of these, so that no party learns the exact number.
 _SIZES = np.unique(np.ceil(1.2 ** np.arange(130)).astype(np.int64))
 
@@ -93,17 +91,17 @@ class Rows:
         with storing():
             return self.table.cleanup.enter_context(scratch(self.pages.folder))
 
-    @lazy
+    @cached_property
     def count(self) -> int:
         """Over all parties. It takes a round if the rows are filtered."""
         return int(self.table.pool.sum(np.array([self.own]))[0]) if self.filtered else self.table.agreed.rows
 
-    @lazy
+    @cached_property
     def _people_by_size(self) -> Integers:
         own = sum(self.map(_person_sizes), np.zeros(len(_SIZES), np.int64))
         return self.table.pool.sum(own)
 
-    @lazy
+    @cached_property
     def people(self) -> int:
         """Over all parties. It takes a round if the rows are filtered."""
         if not self.table.agreed.repeats:
@@ -126,12 +124,12 @@ class Rows:
         vars(rows)["count"] = self.count
         return rows
 
-    @lazy
+    @cached_property
     def keyed(self) -> Kind:
         """Column pages with each row's key."""
         return COLUMNS if self.pages.passing else keyed_pages(self.table.shard.table)
 
-    def map(
+    def map[T](
         self, function: Callable[..., T], *arguments: Any, kind: Kind = COLUMNS, light: bool = False
     ) -> Iterator[T]:
         """`function(page, *arguments)` for each page, in row order. It must be one that Dask can send."""
@@ -185,7 +183,7 @@ def _person_sizes(page: Page) -> Integers:
     return np.bincount(_SIZES.searchsorted(sizes), minlength=len(_SIZES))
 
 
-def _sorting(page: Page, function: Callable[..., T], slots: Integers, *arguments: Any) -> T:
+def _sorting[T](page: Page, function: Callable[..., T], slots: Integers, *arguments: Any) -> T:
     chosen = Page(page.first_row, page.rows, page.subset(slots, np.ones(page.rows, np.bool_)))
     return function(replace(chosen, arrays=sort_runs(chosen)), np.arange(len(slots)), *arguments)
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -13,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.analyses.summaries import ColumnType
-from unpooled.lazy import lazy
 from unpooled.protocol.errors import DataError, UsageError
 from unpooled.protocol.messages import Model
 from unpooled.protocol.types import DATED, LABELLED, ValueType
@@ -104,22 +104,22 @@ class Columns:
     places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
     holders: NDArray[np.bool_]  # (parties, columns)
 
-    @lazy
+    @cached_property
     def text(self) -> NDArray[np.bool_]:
         """A column with a fault may be meant as numbers, so none is passed over as text."""
         return np.array(
             [h in LABELLED and at not in self.faults for at, h in enumerate(self.holds)], np.bool_
         )
 
-    @lazy
+    @cached_property
     def dated(self) -> NDArray[np.bool_]:
         return np.array([holds in DATED for holds in self.holds], np.bool_)
 
-    @lazy
+    @cached_property
     def categorical(self) -> NDArray[np.bool_]:
         return np.array([kind in ("nominal", "ordinal") for kind in self.types], np.bool_)
 
-    @lazy
+    @cached_property
     def _by_key(self) -> dict[str, int]:
         return {name_key(name): place for place, name in enumerate(self.names)}
 

@@ -48,7 +48,7 @@ class Table:
     watch: Watch
     record: Callable[..., None]  # logs an event and its facts: first, for any figure that progress will show
     cleanup: ExitStack  # closed when the request ends
-    others: "dict[str, Table]" = field(default_factory=dict)  # the request's other datasets
+    others: dict[str, Table] = field(default_factory=dict)  # the request's other datasets
 
     @property
     def columns(self) -> Columns:

@@ -2,13 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.lazy import lazy
 from unpooled_worker.arrays import Arrays, Integers, owners, starts_of
 from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Kind, Page
@@ -30,11 +29,11 @@ class FeatureBins:
     cuts: NDArray[np.float32]  # of the numeric features, one after another
     zero_is_missing: NDArray[np.bool_]
 
-    @lazy
+    @cached_property
     def starts(self) -> Integers:
         return starts_of(self.sizes)
 
-    @lazy
+    @cached_property
     def cut_starts(self) -> Integers:
         return starts_of((self.sizes - 2) * ~self.categorical)
 

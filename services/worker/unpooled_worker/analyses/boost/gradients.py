@@ -49,7 +49,7 @@ class Scale:
     def bits(self) -> Integers:
         return self.tops - self.units
 
-    def serves(self, needed: "Scale") -> bool:
+    def serves(self, needed: Scale) -> bool:
         return bool((needed.tops <= self.tops).all() and (self.units <= needed.units + _SLACK_BITS).all())
 
 

@@ -62,7 +62,7 @@ class Growth:
             request.max_cat_to_onehot,
             request.max_cat_threshold,
         )
-        self.forest = Forest.of_roots(sample.scratch.classes, self._bins.sizes.max())
+        self.forest = Forest.of_roots(sample.scratch.classes, int(self._bins.sizes.max()))
         self._at_once = nodes_at_once(request, plan, len(counts))
 
     def start(self, exponents: Integers) -> Integers:

@@ -1,7 +1,7 @@
 """A party's rows of the training or the validation dataset, for the length of a run."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ from .forest import Forest
 from .plan import Reading
 from .scan import add_leaves
 from .scratch import Scratch
-
-T = TypeVar("T")
 
 
 def _start(page: Page, scratch: Scratch, slot: int, classes: Coder | None, base: NDArray[np.float32]) -> None:
@@ -40,11 +38,11 @@ class Sample:
         self._kind = self.index.kind
         self.scratch.store.keep_only(self._kind, INDEX)
 
-    def map(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    def map[T](self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """Over the gradient index pages."""
         return self.rows.map(function, *arguments, kind=self._kind, light=self.in_turn)
 
-    def scan(self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    def scan[T](self, function: Callable[..., T], *arguments: Any) -> Iterator[T]:
         """The same, for a function that takes the scratch after the page."""
         return self.map(function, self.scratch, *arguments)
 

@@ -5,9 +5,10 @@ Decimal arithmetic gives the same digits on every machine, so all parties take t
 
 import decimal
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _FLAT = Decimal("1e-11")  # a gain in deviance so small that a long step for it 
 _MAX_INFLATION = Decimal("1e17")
 _ROUGH, _FINE = 2, 3  # digits of the weighted terms: far from the solution, and near it
 _TERM_DIGITS = 4
-_decimals = np.frompyfunc(Decimal, 1, 1)
+_decimals: Callable[[Any], Exact] = np.frompyfunc(Decimal, 1, 1)
 
 
 @dataclass(frozen=True)
