@@ -20,7 +20,7 @@ from unpooled.settings import Address
 VERSION = "0.2.0"
 DRAIN_SECONDS = 5
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -83,6 +83,7 @@ def run_service(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], log
         # By default every chunk's memory goes back to the kernel, and is faulted in again.
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # or each thread would keep that much
     log_as_json()
     logging.getLogger("unpooled").setLevel(log_level.upper())
 

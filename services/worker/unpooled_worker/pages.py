@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from unpooled_worker.arrays import Arrays, Flags, Floats, Integers, owners, starts_of
 
+_LONG_RUN = 64  # it repays a few calls of its own
+_TINIEST = np.nextafter(0, 1)
 Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
 
 
@@ -118,15 +120,20 @@ def _without_zeros(page: Page, **arrays: NDArray[Any]) -> Arrays:
 
 
 def sort_runs(page: Page) -> Arrays:
-    if "starts" not in page.arrays:
-        values = np.sort(page.arrays["values"]).reshape(-1)
-    elif len(page.values) < 16 * len(page.starts):
-        values = page.values[_order(page)]
-    else:  # runs that are long enough to repay a call each
-        values = page.values.copy()
-        for begin, end in pairwise(page.starts.tolist()):
-            values[begin:end].sort()
-    return _without_zeros(page, values=values)
+    if len(page.values) < _LONG_RUN * len(page.starts):
+        dense = "starts" not in page.arrays
+        values = np.sort(page.arrays["values"]).reshape(-1) if dense else page.values[_order(page)]
+        return _without_zeros(page, values=values)
+    # One run at a time, while it is in the processor's cache.
+    values, starts = np.empty_like(page.values), [0]
+    for begin, end in pairwise(page.starts.tolist()):
+        run = values[starts[-1] :][: end - begin]
+        run[:] = page.values[begin:end]
+        run.sort()
+        zero, positive, missing = run.searchsorted([0, _TINIEST, np.nan]).tolist()
+        run[zero : zero + missing - positive] = run[positive:missing]
+        starts.append(starts[-1] + zero + missing - positive)
+    return {"values": values[: starts[-1]], "starts": np.array(starts)}
 
 
 def _sorted_with_rows(page: Page) -> Arrays:

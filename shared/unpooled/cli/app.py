@@ -9,6 +9,7 @@ lazy from importlib.metadata import entry_points
 lazy from cyclopts import App
 
 lazy from unpooled.cli.analyses import METHODS
+lazy from unpooled.client import early
 lazy from unpooled.protocol.errors import DataError, UnpooledError
 lazy from unpooled.runtime import VERSION
 
@@ -32,8 +33,10 @@ def _run() -> None:
 
     # Set before numpy loads: BLAS's spinning threads would take the cores from our own.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
+    if commands.keys().isdisjoint(sys.argv[1:2]) and any(map(os.path.exists, sys.argv[2:])):
+        early.start()  # it is likely an analysis of files
+    app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     if commands.keys().isdisjoint(sys.argv[1:2]):
         analyses = (*METHODS, "aggregate", "boost", "report")
         commands = {name: f"unpooled.cli.analyses:{name}" for name in analyses} | commands

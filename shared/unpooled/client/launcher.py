@@ -98,7 +98,11 @@ def _end_with_first(children: list[BaseProcess]) -> None:
 
 def main() -> None:
     gc.disable()  # imports leave no garbage
-    plan, children = json.loads(sys.stdin.readline()), list[BaseProcess]()
+    for name in ("tracker", "worker"):  # the plan may be a while in coming
+        _service(name)
+    if not (line := sys.stdin.readline()):
+        return
+    plan, children = json.loads(line), list[BaseProcess]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         try:

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 lazy import pyarrow
 
+from unpooled.client import early
 from unpooled.protocol.errors import DeadlineError, PeerError, SettingsError, UsageError, by_name
 lazy from unpooled.client.federation import Federation
 lazy from unpooled.protocol.requests import OnProgress
@@ -124,6 +125,7 @@ async def local(
         workers = await asyncio.to_thread(_plan, datasets, parties, Path(folder))
         if any(Path(folder).iterdir()):  # the pages of a frame are of no use once its file is gone
             common.setdefault("cache_dir", f"{folder}/cache")
+        common.setdefault("threads", str(math.ceil((os.process_cpu_count() or 1) / len(workers))))
         plan = {"workers": [common | worker for worker in workers], "tls": tls, "folder": folder}
         async with _launched(plan, common.get("timeout"), progress) as federation:
             yield federation
@@ -133,18 +135,7 @@ async def local(
 async def _launched(
     plan: dict[str, Any], timeout: str | None, progress: OnProgress | None
 ) -> AsyncIterator[Federation]:
-    environment = {
-        name: value for name, value in os.environ.items() if not name.upper().startswith("FEDERATED_")
-    }
-    # In a session of its own, so that Ctrl-C reaches only the caller. It stops when its input closes,
-    # which happens however the caller ends.
-    launcher = subprocess.Popen(
-        [sys.executable, "-P", "-m", "unpooled.client.launcher"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={"OPENBLAS_NUM_THREADS": "1"} | environment,
-        start_new_session=True,
-    )
+    launcher = early.take() or early.spawn()
     try:
         starting = asyncio.get_running_loop().run_in_executor(None, _start, launcher, plan)
         from unpooled.client.federation import connected  # imported while the launcher starts

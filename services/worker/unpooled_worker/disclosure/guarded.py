@@ -82,9 +82,9 @@ class GuardedRelease(ExactRelease):
         for draw, count, forced, *behind in cases.T.tolist():
             # As two levels of one column, which can be rounded for a reason outside their table.
             cells = np.array([[found.total, found.total, 0, count, found.total - count]], np.int64)
-            own = np.array([[sum(behind), sum(behind), 0, *behind]], np.int64)
-            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced), own)
-            sizes = CountTable.of_sizes(cells[:, 0], own[:, 0])
+            each = np.array([[sum(behind), sum(behind), 0, *behind]], np.int64)
+            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced), each)
+            sizes = CountTable.of_sizes(cells[:, 0], each[:, 0])
             own = np.array([[NEAREST] * 3 + [draw, NEAREST]])
             shown.append(show_all(guard, [sizes, table], [own[:, :3], own])[1][0, -2:, None])
         order = np.arange(len(touched))

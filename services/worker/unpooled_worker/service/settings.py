@@ -35,10 +35,6 @@ def _scheduler(url: str) -> str:
     return url
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class WorkerSettings(RankSettings, ServiceSettings):
     data: Annotated[dict[Name, str], NoDecode, BeforeValidator(_pairs)] = Field(
         min_length=1, max_length=1000, description="NAME=PATH for each dataset to serve."
@@ -62,7 +58,7 @@ class WorkerSettings(RankSettings, ServiceSettings):
         ByteSize(1 << 30), ge=10**6, description="The memory for work on pages, such as 512MB."
     )
     threads: int = Field(
-        default_factory=_cores,
+        default_factory=lambda: os.process_cpu_count() or 1,
         ge=1,
         le=1024,
         description="Threads for work on pages; unless set, one a core.",

@@ -36,7 +36,7 @@ def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | 
     keeps_empty_rows = job.source.split != "rows"
     markers = [marker for marker in missing_markers(job.source) if marker or empty is None]
     parser = _Parser(job, separator, layout.width, kept, [m for m in markers if not is_number(m)])
-    size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN), _MAX_CHUNK_BYTES)
+    size = min(max(CHUNK_BYTES, layout.width * _BYTES_PER_COLUMN, job.block_values), _MAX_CHUNK_BYTES)
     # Chunks in flight must not outweigh a block, however many cores there are.
     threads = min(job.threads, max(2, 16 * job.block_values // size))
     pending: deque[tuple[Future[pa.RecordBatch], Integers]] = deque()
@@ -117,12 +117,14 @@ class _Parser:
         raise self._ragged(texts, lines, to_numpy(pc.count_substring(unquoted, self.separator)) + 1)
 
     def _padded(self, data: pa.Buffer) -> Container[int]:
-        """The columns with a cell such as 007 or 0x7, which Arrow would take for 7."""
+        """The columns that may have a cell such as 007 or 0x7, which Arrow would take for 7."""
         octets = np.frombuffer(data, np.uint8)
-        after, before = octets[1:], np.roll(octets, 1)[:-1]
-        begins = (before <= ord('"')) | (before == ord(self.separator))
-        digit = (after - np.uint8(ord("0")) < 10) | (after | 32 == ord("x"))
-        if not len(zeros := np.flatnonzero((octets[:-1] == ord("0")) & begins & digit)):
+        before, after = octets[:-2], octets[2:]
+        found = (before <= ord('"')) | (before == ord(self.separator))
+        found &= octets[1:-1] == ord("0")
+        found &= (after >= ord("0")) & (after != ord(self.separator)) & (after | 32 != ord("e"))
+        first = [0] if octets[0] == ord("0") <= octets[1] != ord(self.separator) else []
+        if not len(zeros := np.append(np.flatnonzero(found) + 1, first)):
             return ()
         if self.separator == SPACES:
             return range(self.width)

@@ -26,7 +26,7 @@ class _Child:
     def __init__(self, memory: int) -> None:
         self.memory, self.idle_since = memory, 0.0
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.child", str(memory)],
+            [sys.executable, "-P", "-X", "lazy_imports=all", "-m", f"{__package__}.child", str(memory)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # it could quote a cell

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, fields
 from pathlib import Path
 
+import pyarrow as pa
+
 from unpooled_worker.aggregates.summary import Summary
 from unpooled_worker.pages import Page
 from unpooled_worker.sources import Block, Column, Contents, until_sure
@@ -54,6 +56,7 @@ def _write(folder: Path, threads: int, fill: Fill, known: Known) -> Page:
     with ThreadPoolExecutor(threads) as writers:
         table = fill(emit, known)
         settle(0)
+    pa.default_memory_pool().release_unused()
     content.update(_identity(table.columns).encode())
     columns = [
         {k: v for k, v in vars(column).items() if v != _DEFAULTS.get(k, MISSING)} for column in table.columns

@@ -18,7 +18,7 @@ from .page_files import fetch, write
 from .scratch import scratch
 from .shard import storing
 
-_PAGES_AT_ONCE = 4
+_PAGES_AT_ONCE = 2
 
 
 def sorted_block(block: Block) -> Block:

@@ -25,6 +25,7 @@ PERSON = "__person"
 MAX_SECONDS = 300  # for one partition
 MAX_GROWTH = 100  # of the result over the datasets, in bytes
 _SHARE = 8  # a partition's rows take this part of its query's memory
+_SIDE_BY_SIDE = 4
 People = tuple[int, int]  # the numbers from the first up to, and without, the second
 
 
@@ -108,7 +109,10 @@ def results(
         edges = sorted({low + (high - low) * at // parts for at in range(parts + 1)})
         own = (lambda: None) if engine.remote else stop_if_unwanted
         calls = ((sql, inputs, people, folder, memory, own) for people in pairwise(edges))
-        for (low, high), path in zip(pairwise(edges), engine.map(_run, calls, check), strict=True):
+        # A second child process costs more than it saves on a few partitions.
+        in_turn = parts < _SIDE_BY_SIDE and not engine.remote
+        paths = (_run(*call[:-1], check) for call in calls) if in_turn else engine.map(_run, calls, check)
+        for (low, high), path in zip(pairwise(edges), paths, strict=True):
             if path:
                 yield path
             elif high - low > 1 and (max(ends) - min(ends)) // (high - low) < count * 4 * MAX_GROWTH:
