@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from view_helpers import check_description, hospital, pooled, serving
 
@@ -123,20 +123,26 @@ VALUES = [
 BASES = [f"select * from visits {kind} join patients using (id)" for kind in ("", "left", "right")]
 
 
-@settings(max_examples=8, deadline=None, derandomize=True)
+JOINED = {name: f"(select {name} from patients p where p.id = visits.id)" for name in ("born", "sex", "kg")}
+
+
+@example(1, 3, 40, None, [CONDITIONS[0], VALUES[2], CONDITIONS[1]], [])
+@settings(max_examples=6, deadline=None, derandomize=True)
 @given(
     st.integers(0, 1000),
     st.integers(1, 4),
     st.sampled_from([3, 40]),
-    st.sampled_from(BASES),
+    st.sampled_from([*BASES, None]),
     st.lists(st.sampled_from(CONDITIONS + VALUES), min_size=1, max_size=4),
     st.lists(st.sampled_from(SOUND), min_size=3, max_size=3),
 )
 def test_any_split_by_person(seed, parties, people, base, steps, others):
     async def check():
-        tables, sql = hospital(seed, people), base
+        tables = hospital(seed, people)
         async with serving(tables, parties, seed, page_values=200) as running:
-            view = running.federation.sql(base)
+            visits = await running.federation.dataset("visits")
+            view = running.federation.sql(base) if base else visits.derive(**JOINED)
+            sql = base or f"select *, {', '.join(f'{v} as {k}' for k, v in JOINED.items())} from visits"
             for at, step in enumerate(steps):
                 view = view.filter(step) if step in CONDITIONS else view.derive(**{f"x{at}": step})
                 sql = f"from ({sql}) " + (

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import duckdb
+lazy import duckdb
 
 from unpooled.protocol.errors import LimitError, UsageError
 

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
+from unpooled.protocol import syntax
 from unpooled.protocol.errors import UsageError, explain
 from unpooled.protocol.messages import Model, Name
 from unpooled.protocol.terms import ColumnName
-lazy from unpooled.protocol import syntax
 
 MAX_STEPS = 200
 Sql = Annotated[str, Field(min_length=1, max_length=200_000)]

@@ -50,7 +50,7 @@ class Keeper:
     ) -> tuple[Release, Limits, Provenance]:
         guard = _guard(table.agreed.terms)
         plain = guard.rules.base == "strict" or (
-            trusted and not guard.rules.protect and not table.agreed.closed.any()
+            trusted and not guard.rules.protect and not table.agreed.closed_by_policy
         )
         name = guard.rules.base if plain else "open with rules"
         if trusted and not guard.rules.protect:

@@ -14,7 +14,7 @@ from unpooled_worker.storage.derived import DerivedShards
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.agreement import Agreed, Agreement, basis
 from unpooled_worker.tables.spellings import conformed
-from unpooled_worker.tables.views import closed_in, view_shard
+from unpooled_worker.tables.views import view_shard
 
 _MAX_VIEWS = 256
 Key = str | tuple[str, View]
@@ -80,8 +80,10 @@ class RequestData:
                 or any(theirs[number] != agreed.id for theirs in ids)
                 or (not isinstance(key, str) and any(self._known[n].id not in ids[0] for n in self._shards))
             ):
-                closed = None if isinstance(key, str) else closed_in(shard)
-                agreed = self._reach(pool, parties, shard, terms(), closed)
+                closes, most = self._policy.closed, self._policy.max_levels
+                agreed = Agreement.reach(
+                    pool, parties, shard, terms(), closes, most, self._all.derived, self._watch
+                )
                 self._known[key] = agreed
                 self._keep(key, agreed)
             pool.check_key = agreed.check_key
@@ -91,15 +93,6 @@ class RequestData:
             if isinstance(key, str):
                 self.datasets[key] = Agreed(shard, agreed, self._rank)
             yield key if isinstance(key, str) else key[0], Agreed(shard, agreed, self._rank)
-
-    def _reach(
-        self, pool: MaskedPool, parties: list[str], shard: Shard, terms: str, closed: dict[str, str] | None
-    ) -> Agreement:
-        def closes(names: list[str]) -> dict[str, str]:
-            return dict.fromkeys(self._policy.closed(names), "") if closed is None else closed
-
-        most = self._policy.max_levels
-        return Agreement.reach(pool, parties, shard, terms, closes, self._all.derived, self._watch, most)
 
     def _keep(self, key: Key, agreed: Agreement) -> None:
         kept = self._all.kept

@@ -42,8 +42,9 @@ def rows_of(block: Block, rows: slice | Integers) -> Block:
     )
 
 
-def stacked(blocks: Sequence[Block]) -> Block:
-    values, exact = np.empty((len(blocks[0].values), sum(block.rows for block in blocks))), None
+def stacked(blocks: Sequence[Block], out: Floats | None = None) -> Block:
+    shape, exact = (len(blocks[0].values), sum(block.rows for block in blocks)), None
+    values = np.empty(shape) if out is None else out
     np.concatenate([block.values for block in blocks], axis=1, out=values)
     if held := [block.exact.column_names[0] for block in blocks if block.exact is not None]:
         tables = [pa.table([pa.nulls(b.rows)], held[:1]) if b.exact is None else b.exact for b in blocks]

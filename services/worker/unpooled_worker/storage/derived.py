@@ -14,9 +14,10 @@ import filelock
 import numpy as np
 
 from unpooled.protocol.errors import DataError
+from unpooled.protocol.types import ValueType
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.sources import Block, Contents, Source
-from unpooled_worker.sources.blocks import Decoder, with_slots
+from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder, with_slots
 from unpooled_worker.sources.dense import DenseTable
 from unpooled_worker.sources.job import Job
 from unpooled_worker.sources.model import Known
@@ -102,9 +103,15 @@ def typed_table(source: Source, names: list[str], page_values: int, emit: Emit, 
     return table
 
 
-def recoded(shard: Shard, decoders: dict[int, Decoder], folder: Path, watch: Watch) -> Page:
-    """With the columns at these places decoded, and coded anew. Every page keeps its rows."""
+def recoded(
+    shard: Shard, changes: dict[int, tuple[ValueType, list[str] | None]], folder: Path, watch: Watch
+) -> Page:
+    """With a new type, and perhaps new labels, for the columns at these places. Every page keeps its rows."""
     columns, source = [*shard.table.columns], Source(path=shard.source.path)
+    decoders = {
+        at: Decoder(columns[at], ARROW_TYPES["text" if holds == "long" else holds], labels)
+        for at, (holds, labels) in changes.items()
+    }
     if shard.table.sparse:
         name = columns[min(decoders)].name
         raise DataError(f"the column {name!r} of a sparse file is not written as the other parties write it")
@@ -119,7 +126,7 @@ def recoded(shard: Shard, decoders: dict[int, Decoder], folder: Path, watch: Wat
             if made:  # or the rows must be read again
                 emit(with_slots(block_of(page), [d.slot for d in decoders.values()], made.pop()))
         for at, new in zip(decoders, table.finish({}).columns, strict=True):
-            columns[at] = replace(columns[at], holds=new.holds, labels=new.labels, many=new.many)
+            columns[at] = replace(columns[at], holds=changes[at][0], labels=new.labels, many=new.many)
         return replace(shard.table, columns=columns)
 
     return write_pages(folder, shard.pages.engine.threads, fill)

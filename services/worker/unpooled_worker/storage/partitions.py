@@ -36,6 +36,7 @@ class Input:
     folder: Path
     bounds: list[tuple[int, int]]
     decoders: dict[str, Decoder]
+    numbered: str | None = None  # the column that holds each row's number in place of its values
 
     def write(self, path: Path, people: People = (0, 0)) -> None:
         """As an Arrow stream, with each row's person last."""
@@ -47,14 +48,17 @@ class Input:
                     start = int(page.persons.searchsorted(people[0]))
                     stop = int(page.persons.searchsorted(people[1] - 1, "right"))
                     for batch in batches_of(page, [*self.decoders.values()], slice(start, stop)):
-                        own, start = page.persons[start : start + batch.num_rows], start + batch.num_rows
-                        stream.write_batch(
-                            pa.RecordBatch.from_arrays([*batch.columns, to_arrow(own)], schema=schema)
-                        )
+                        rows, start = np.arange(start, start + batch.num_rows), start + batch.num_rows
+                        columns = dict(zip(self.decoders, batch.columns, strict=True))
+                        columns |= {self.numbered: to_arrow(rows + page.first_row)} if self.numbered else {}
+                        columns[PERSON] = to_arrow(page.persons[rows])
+                        stream.write_batch(pa.RecordBatch.from_arrays([*columns.values()], schema=schema))
 
 
-def _size(shard: Shard, columns: int) -> int:
-    return shard.table.rows * (columns + 1) * 8
+def _size(shard: Shard, columns: Input) -> int:
+    return (
+        8 * shard.table.rows * (1 + sum(decoder.type != pa.null() for decoder in columns.decoders.values()))
+    )
 
 
 def _run(
@@ -94,7 +98,7 @@ def results(
     """In the order of the people's numbers. The partitions run side by side, each on one thread."""
     first = next(iter(shards.values()))
     engine, memory = first.pages.engine, memory_of(first)
-    size = sum(_size(shard, len(inputs[name].decoders)) for name, shard in shards.items())
+    size = sum(_size(shard, inputs[name]) for name, shard in shards.items())
     ends = [end for shard in shards.values() for bounds in shard.bounds for end in bounds] or [0]
     count, done, made, wanted = math.ceil(size * _SHARE / memory) or 1, 0, 0, True
 

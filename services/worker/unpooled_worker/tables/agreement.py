@@ -20,6 +20,7 @@ from unpooled_worker.storage.shard import Shard
 from .schema import ABSENT, ALL_ZERO, Columns, ShardSchema, fit
 from .spellings import case_clashes, conformed
 
+BY_POLICY = "the policy of"
 PERSON = "it says who each person is, and is never released"
 
 
@@ -47,6 +48,10 @@ class Agreement:
     slots: NDArray[np.int64]
     labels: list[list[str] | None]  # for each column, what its codes stand for; None if too many
 
+    @cached_property
+    def closed_by_policy(self) -> bool:
+        return any(reason.startswith(BY_POLICY) for reason in self.closed[self.closed != ""])
+
     @property
     def repeats(self) -> bool:
         """Whether anyone has several rows."""
@@ -73,10 +78,10 @@ class Agreement:
         parties: list[str],
         shard: Shard,
         terms: str,
-        closes: Callable[[list[str]], dict[str, str]],
+        closes: Callable[[list[str]], list[str]],
+        max_levels: int,
         derived: DerivedShards,
         watch: Watch,
-        max_levels: int,
     ) -> Self:
         rank, table = pool.group.rank, shard.table
         own = ShardSchema.of(shard.source, table, terms, parties[rank])
@@ -91,11 +96,15 @@ class Agreement:
         names |= {
             name: columns.names[place] for name, place in zip(own.names, columns.places[rank], strict=True)
         }
-        closed = _closed(pool, parties, columns, {names[n]: why for n, why in closes(list(names)).items()})
+        # A view has none of the columns that a policy closes, and says itself what else holds for its own.
+        reasons = shard.facts["closed"] if shard.facts else dict.fromkeys(closes(list(names)), "")
+        closed = _closed(pool, parties, columns, {names[name]: why for name, why in reasons.items()})
         slots[closed != ""] = ABSENT
         columns.persons.update(np.flatnonzero(closed == PERSON).tolist())  # a view's copies of the id
         clashes, stated = set[int](), {schema.letter_case for schema in schemas} - {None}
-        if own.split != "columns" and stated != {"keep"}:
+        if shard.facts:
+            clashes = set(columns.find(shard.facts["clashes"]).tolist())
+        elif own.split != "columns" and stated != {"keep"}:
             clashes = case_clashes(pool, columns, table, slots, max_levels)
         folded = clashes if stated == {"merge"} else set()
         shard = conformed(shard, columns, rank, folded, derived, watch)
@@ -146,6 +155,6 @@ def _closed(
     reasons = np.full(len(columns.names), "", object)
     for party, text in zip(parties, pool.share(json.dumps(own).encode()), strict=True):
         for name, reason in json.loads(text).items():
-            reasons[columns.find([name])] = reason or f"the policy of {party} closes this column"
+            reasons[columns.find([name])] = reason or f"{BY_POLICY} {party} closes this column"
     reasons[[at for at in columns.persons if not reasons[at]]] = PERSON
     return reasons

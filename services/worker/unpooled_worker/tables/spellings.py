@@ -1,16 +1,16 @@
 """Parties may spell one value differently. What is surely the same is merged; letter case is found out."""
 
 import re
+from functools import partial
 
 import numpy as np
 
 from unpooled.exact.pool import MaskedPool
-from unpooled.protocol.types import LABELLED
+from unpooled.protocol.types import LABELLED, ValueType
 from unpooled_worker.aggregates.tally import item_bits, tally
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Contents
-from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder
 from unpooled_worker.storage.derived import DerivedShards, recoded
 from unpooled_worker.storage.shard import Shard
 
@@ -61,7 +61,7 @@ def conformed(
     shard: Shard, columns: Columns, rank: int, folded: set[int], derived: DerivedShards, watch: Watch
 ) -> Shard:
     """The shard itself or, where its doubles mean something else than the other parties', a copy."""
-    changes: dict[int, tuple[int, list[str] | None]] = {}
+    changes: dict[int, tuple[ValueType, list[str] | None]] = {}
     for at, (place, column) in enumerate(
         zip(columns.places[rank].tolist(), shard.table.columns, strict=True)
     ):
@@ -74,22 +74,7 @@ def conformed(
             labels = [*map(str.lower, labels)]
         retyped = column.holds not in (holds, "nothing") and (column.labelled or holds in LABELLED)
         if place not in columns.faults and (retyped or labels != column.labels):
-            changes[at] = place, labels
+            changes[at] = holds, labels
     if not changes:
         return shard
-
-    def decoders() -> dict[int, Decoder]:
-        own = shard.table.columns
-        kinds = {
-            at: "text" if (holds := columns.holds[place]) == "long" else holds
-            for at, (place, _) in changes.items()
-        }
-        return {at: Decoder(own[at], ARROW_TYPES[kind], changes[at][1]) for at, kind in kinds.items()}
-
-    name = [
-        (at, columns.holds[place], place in folded, place in columns.whole)
-        for at, (place, _) in changes.items()
-    ]
-    return derived.shard(
-        [shard], name, lambda folder, check: recoded(shard, decoders(), folder, check), watch
-    )
+    return derived.shard([shard], changes, partial(recoded, shard, changes), watch)

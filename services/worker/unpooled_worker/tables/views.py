@@ -12,15 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
+from unpooled.protocol.syntax import quoted
 from unpooled.protocol.views import View
 from unpooled_worker.pages import Page, Watch
-from unpooled_worker.sources import Column, Contents, Source
+from unpooled_worker.sources import Block, Column, Contents, Source
 from unpooled_worker.sources.arrays import to_arrow, to_numpy
 from unpooled_worker.sources.blocks import Decoder, arrow_type
 from unpooled_worker.sources.model import Known
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.sql import sandbox
-from unpooled_worker.storage import partitions
+from unpooled_worker.storage import partitions, passing
 from unpooled_worker.storage.building import Emit, write_pages
 from unpooled_worker.storage.by_person import in_whole_people
 from unpooled_worker.storage.derived import DerivedShards, typed_table
@@ -38,10 +39,14 @@ _KEYABLE = ("integer", "long", "text", "float", "nothing")
 _FROM_ID = "it is made from the person's id, which is never released"
 
 
+def _own_columns(base: Agreed) -> dict[int, Column]:
+    return dict(zip(base.agreement.columns.places[base.rank].tolist(), base.shard.table.columns, strict=True))
+
+
 def _decoders(base: Agreed) -> dict[str, Decoder]:
     """Of the columns that SQL may name. One that the party lacks has no value, or 0 in a sparse file."""
     columns, table = base.agreement.columns, base.shard.table
-    own = dict(zip(columns.places[base.rank].tolist(), table.columns, strict=True))
+    own = _own_columns(base)
     lacking = Column("", ALL_ZERO, "float" if table.open_ended else "nothing")
     return {
         name: Decoder(
@@ -66,55 +71,90 @@ def view_shard(
     recipe = order, [(name, base.agreement.form) for name, base in bases.items()]
     shards = [base.shard for base in bases.values()]
     shard = derived.shard(shards, recipe, partial(_build, order, bases), watch)
-    # Its rows are the datasets' people's, and letter case that they keep apart stays so.
-    return replace(
-        shard,
-        source=Source(
-            path=VIEW, person=shards[0].person and partitions.PERSON, letter_case=shards[0].source.letter_case
-        ),
-    )
-
-
-def closed_in(shard: Shard) -> dict[str, str]:
-    """A view's columns that are never released, and why."""
-    return {name: reason for name, reason in shard.facts.items() if reason}
+    return replace(shard, source=Source(path=VIEW, person=shards[0].person and partitions.PERSON))
 
 
 def _build(order: dict[str, Any], bases: dict[str, Agreed], folder: Path, watch: Watch) -> Page:
-    shards = {name: base.shard for name, base in bases.items()}
-    first = next(iter(shards.values()))
+    first = bases[order["dataset"]].shard
     inputs = {
-        n: partitions.Input(b.shard.pages.folder, b.shard.bounds, _decoders(b)) for n, b in bases.items()
+        name: partitions.Input(base.shard.pages.folder, base.shard.bounds, _decoders(base))
+        for name, base in bases.items()
     }
     with ExitStack() as stack, storing():
         work = stack.enter_context(scratch(first.pages.folder))
         plan = _planned(order, bases, inputs, work, watch)
+        plan |= {key: dict.fromkeys(map(tuple, plan[key])) for key in ("read", "used", "compared")}
         _check(plan, bases, inputs, watch)
-        read = {*map(tuple, plan["read"])}
-        inputs = {
-            name: replace(whole, decoders={c: d for c, d in whole.decoders.items() if (name, c) in read})
-            for name, whole in inputs.items()
-        }
-        names = [name for name, _, _ in plan["columns"]]
-
-        def fill(emit: Emit, known: Known) -> Contents:
-            table = typed_table(Source(path=VIEW), names, first.pages.engine.page_values, emit, known)
-            for result in partitions.results(plan["sql"], shards, inputs, work, watch):
-                for batch in _by_person(result):
-                    people = to_numpy(batch.column(len(names)))
-                    table.add(batch.select(range(len(names))), np.zeros(len(people), np.int64), people)
-            contents = table.finish({})
-            columns = [
-                _inheriting(c, copies, bases)
-                for c, (_, copies, _) in zip(contents.columns, plan["columns"], strict=True)
-            ]
-            return replace(contents, columns=columns)
-
+        for name, whole in inputs.items():
+            needed = {c: decoder for c, decoder in whole.decoders.items() if (name, c) in plan["read"]}
+            inputs[name] = replace(whole, decoders=needed)
+        fill = partial(_fill, order, plan, bases, inputs, work, watch)
         manifest = write_pages(folder, first.pages.engine.threads, in_whole_people(fill))
-    manifest.facts["derived"] = {
-        name: secret and (PERSON if copies else _FROM_ID) for name, copies, secret in plan["columns"]
-    }
+    closed, clashes = dict[str, str](), list[str]()
+    for name, copies, secret in plan["columns"]:
+        closed |= {name: PERSON if copies else _FROM_ID} if secret else {}
+        clashes += [name] * any(bases[d].place(c) in bases[d].agreement.clashes for d, c in copies)
+    manifest.facts["derived"] = {"closed": closed, "clashes": clashes}
     return manifest
+
+
+def _passing(
+    order: dict[str, Any], plan: dict[str, Any], base: Agreed, whole: partitions.Input
+) -> tuple[dict[str, Column], partitions.Input]:
+    """The result's columns that can come straight from the dataset's pages, and what the query then needs."""
+    columns = base.agreement.columns
+    # A filter may leave few of a column's many labels, which are then coded anew.
+    own = {
+        columns.names[at]: c for at, c in _own_columns(base).items() if not c.many or at in columns.persons
+    }
+    passed = {name: copies[0][1] for name, copies, _ in plan["columns"] if len(copies) == 1}
+    passed = {name: column for name, column in passed.items() if column in own}
+    unused = [c for c in whole.decoders if c in own and (order["dataset"], c) not in plan["used"]]
+    numbered = next((column for column in unused if passed.get(column) == column), None)
+    if order["sql"] or base.shard.table.sparse or not numbered:
+        return {}, whole
+    kinds = dict.fromkeys(unused, pa.null()) | {numbered: pa.int64()}
+    decoders = whole.decoders | {
+        name: Decoder(Column("", 0, "nothing"), kind) for name, kind in kinds.items()
+    }
+    return {name: own[column] for name, column in passed.items()}, replace(
+        whole, decoders=decoders, numbered=numbered
+    )
+
+
+def _fill(
+    order: dict[str, Any],
+    plan: dict[str, Any],
+    bases: dict[str, Agreed],
+    inputs: dict[str, partitions.Input],
+    work: Path,
+    watch: Watch,
+    emit: Emit,
+    known: Known,
+) -> Contents:
+    base, shards = bases[order["dataset"]], {name: each.shard for name, each in bases.items()}
+    passed, own = _passing(order, plan, base, inputs[order["dataset"]])
+    names = [name for name, _, _ in plan["columns"] if name not in passed] + [*filter(None, [own.numbered])]
+    shift = passing.width_of(base.shard) if passed else 0
+    page_values = base.shard.pages.engine.page_values * len(names) // (shift + len(names))
+
+    def add(block: Block) -> None:
+        emit(passing.with_passed(base.shard, block) if passed else block)
+
+    table = typed_table(Source(path=VIEW), names, page_values, add, known)
+    sql = f"select {', '.join(map(quoted, [*names, partitions.PERSON]))} from ({plan['sql']})"
+    for result in partitions.results(sql, shards, inputs | {order["dataset"]: own}, work, watch):
+        for batch in _by_person(result):
+            people = to_numpy(batch.column(len(names)))
+            table.add(batch.select(range(len(names))), np.zeros(len(people), np.int64), people)
+    contents = table.finish({})
+    found = {
+        name: replace(c, slot=c.slot + shift) for name, c in zip(names, contents.columns, strict=True)
+    } | passed
+    columns = [
+        _inheriting(replace(found[name], name=name), copies, bases) for name, copies, _ in plan["columns"]
+    ]
+    return replace(contents, columns=columns)
 
 
 def _by_person(result: pa.Table) -> Iterator[pa.RecordBatch]:
@@ -176,7 +216,7 @@ def _check(
         agreed, place = bases[dataset].agreement, bases[dataset].place(name)
         if place in agreed.columns.faults and agreed.columns.holds[place] != "text":
             raise DataError(agreed.columns.faults[place])
-        if place in agreed.clashes and [dataset, name] in plan["compared"]:
+        if place in agreed.clashes and (dataset, name) in plan["compared"]:
             raise DataError(case_clash(name))
     if len(bases) > 1:
         _check_ids(bases)
