@@ -51,6 +51,7 @@ def dask(tmp_path_factory):
 
 async def answers(data):
     models = [await data.describe(by="c3"), await data.glm("c2", ["c1", "c3"])]
+    models.append(await data.filter("c2 > 0").derive(both="c1 * c2").describe())
     return [*[await bits(question, data) for question in QUESTIONS], *(repr(m.to_dict()) for m in models)]
 
 

@@ -48,6 +48,7 @@ async def test_no_file_no_setting_and_no_chance(tmp_path):
             ("select current_date - seen::date from visits", "changes from run to run"),
             ("select * from visits where seen < NOW()", "changes from run to run"),
             ("select * from visits using sample 10%", "changes from run to run"),
+            ("select t.* from (select {u: id} t from visits)", "no table of this SELECT"),
             ("select __person from visits", "no name in a view may hold"),
             ("select cots from visits", 'column "cots" not found.*"cost"'),
         ]:
@@ -80,6 +81,7 @@ async def test_a_persons_id_is_never_released():
         visits = await running.federation.dataset("visits")
         assert (await visits.schema()).columns["id"] == "person" and "id" not in await visits.describe()
         made = {"copy": "id", "text": "id::text", "shifted": "id % 1000", "inner": "(select id - 9)"}
+        made |= {"dotted": "id.abs()"}
         view = visits.derive(**made, later="shifted + 1", rows="count(id) over (partition by id)")
         for data, name in [(visits, "id"), *((view, name) for name in [*made, "later"])]:
             for asking in (
@@ -93,6 +95,13 @@ async def test_a_persons_id_is_never_released():
         assert found["shifted"]["max"] is None and found["rows"]["min"] == 1
         with pytest.raises(UsageError, match="no figure per row"):
             await visits.sum(1)
+
+
+async def test_a_derived_column_keeps_the_rows():
+    async with serving(hospital(), parties=1) as running:
+        for sql, said in ("unnest([1, 2])", "one value a row"), ("sum(kg)", "mix different people's"):
+            with pytest.raises(UsageError, match=said):
+                await running.data.derive(z=sql).flow()
 
 
 async def test_an_error_holds_no_cell():
@@ -183,3 +192,10 @@ async def test_every_analysis_takes_a_view():
         ]:
             assert (await ask(view)).to_dict() == (await ask(plain)).to_dict()
         assert (await view.report()).html() == (await plain.report()).html()
+
+
+async def test_that_a_few_people_all_lack_a_value_is_withheld():
+    shard = pd.DataFrame({"f": np.arange(100), "x": np.where(np.arange(100) < 3, np.nan, np.arange(100.0))})
+    async with cluster([shard], policy=TRUSTING) as running:
+        found = await running.data.filter("f < 3").describe()
+        assert found["x"]["withheld"] == found["f"]["withheld"]

@@ -54,6 +54,11 @@ SOUND = [
     "select max(cost) m from visits group by visit",
     "select date_sub('year', born, seen::date) age, seen::date - born as days, cost::decimal(9, 2) c from visits join patients using (id)",
     "select cost, '' as nothing, null as void, ward * 9007199254740993 % 7 as big from visits",
+    "select cost.round(1).abs() c, visits.code.lower() k from visits where code.upper() <> 'I21'",
+    "select count(*) n from patients p full join visits v on v.id = p.id group by coalesce(p.id, v.id)",
+    "select ward, count(*) filter (where id > 0) n from visits group by grouping sets ((id, ward), (id))",
+    "select cost from visits v join patients p on v.id is not distinct from p.id",
+    "select kg from visits v join patients p on (v.id, v.ward) = (p.id, 1)",
     "with recursive r as (select id, 1 n from patients union all select id, n + 1 from r where n < 3) select * from r",
 ]
 MIXING = [
@@ -67,6 +72,11 @@ MIXING = [
     "select id, count(*) from visits group by rollup (id)",
     "select id // 2, count(*) from visits group by all",
     "select v.id, count(*) from patients p left join visits v on p.id = v.id group by v.id",
+    "select count(*) from patients p left join visits v on p.id = v.id group by coalesce(v.id, v.id)",
+    "select count(*) from (select id from visits group by grouping sets ((id), (visit))) group by id",
+    "select count(*) from (select visit from visits group by grouping sets ((id, visit), (id))) group by visit",
+    "select count(*) from visits group by try_cast(id as integer)",
+    "select distinct on (id) ward as id from visits",
     "select distinct ward from visits",
     "select ward from visits union select ward from visits",
     "select * from visits a join visits b on a.seen::date = b.seen::date",

@@ -132,14 +132,20 @@ class GuardedColumns(ExactColumns):
     def _drawn(self) -> tuple[dict[str, Figures], Flags]:
         return GuardedMoments(self.risks).drawn(self._moments_rounded)
 
+    def _hiding_none(self, figures: Figures) -> Figures:
+        """An undefined figure beside a withheld count would tell that the count is 0."""
+        if not (none := self.n == 0).any():
+            return figures
+        return figures.withhold(none & self._counts[0].withheld, self.guard.too_few)
+
     def moment(self, name: str) -> Figures:
         drawn, coarse = self._drawn
         if name in drawn:
-            return drawn[name]
+            return self._hiding_none(drawn[name])
         count = self._counts[0] if self._shown else Figures(self.n)
         marked = derived(name, drawn["mean"], drawn["std"], count)
         figures = super().moment(name).where(marked.exact, marked)
-        return figures.withhold(coarse & (name == "sem") & self.numbers, TOO_COARSE)
+        return self._hiding_none(figures).withhold(coarse & (name == "sem") & self.numbers, TOO_COARSE)
 
     @property
     def _guards_order(self) -> bool:
@@ -148,9 +154,8 @@ class GuardedColumns(ExactColumns):
     def order(self, shares: Floats, sought: Flags, extremes: bool = False) -> Figures:
         if not self._guards_order:
             return super().order(shares, sought, extremes)
-        return guarded_order(
-            self.risks, shares, sought, self._moments_rounded if sought[-1].any() else sought[-1]
-        )
+        rounded = self._moments_rounded if sought[-1].any() else sought[-1]
+        return self._hiding_none(guarded_order(self.risks, shares, sought, rounded))
 
     def _spanning_edges(self, bins: int, marks: Figures) -> tuple[list[Floats], Figures]:
         """From released quantiles. Without those, the marks say why there are none."""

@@ -19,7 +19,8 @@ from unpooled.protocol.errors import DataError, LimitError, UnpooledError, Usage
 from unpooled.protocol.syntax import as_sql, parsed, quoted  # noqa: E402
 
 from .lineage import Traced  # noqa: E402
-from .locality import PERSON, Locality  # noqa: E402
+from .locality import Locality  # noqa: E402
+from .nodes import PERSON, outside_subqueries  # noqa: E402
 
 _BATCH_ROWS = 2**16
 _PROGRAM_BYTES = 1 << 30  # of address space that is set aside, and mostly never touched
@@ -60,6 +61,8 @@ def _composed(order: dict[str, Any]) -> str:
         source, value = f"from ({sql}) as {alias}", f"({step['sql']}\n)"
         if step["column"] is None:
             sql = f"select * {source} where {value}"
+        elif any(n.get("function_name") == "unnest" for n in outside_subqueries(parsed(f"select {value}"))):
+            raise UsageError("a derived column has one value a row; put `unnest` in the view's query")
         elif step["column"].lower() in map(str.lower, _relation(f"select * {source}").columns):
             sql = f"select * replace ({value} as {quoted(step['column'])}) {source}"
         else:
@@ -78,7 +81,8 @@ def plan(order: dict[str, Any], tables: dict[str, Stream]) -> dict[str, Any]:
         *names, _ = _relation(sql := as_sql(tree)).columns
     except duckdb.Error as error:
         message = re.split(r"\n+LINE \d+:", str(error))[0].partition("Error: ")[2]
-        if re.match(rf'column "?{PERSON}\d*"? must appear in the GROUP BY', message):
+        loose = PERSON + r"\d*" if re.search(r"(?i)group\s+by", json.dumps(order)) else ".+?"
+        if re.match(rf'column "?{loose}"? must appear in the GROUP BY', message):
             raise locality.mixing("an aggregate with no GROUP BY") from None
         message = re.sub(rf'(, )?"(\w+\.)?{PERSON}\d*"', "", message.partition("Candidate functions")[0])
         raise UsageError(f"the view is not sound: {' '.join(message.split())[:600]}") from None

@@ -87,6 +87,14 @@ class Scope:
         found = self.outer.resolve(names) if self.outer else None
         return found and replace(found, table=None if found.table is None else OUTSIDE)
 
+    def pad_all_but(self, kept: list[Traced | None]) -> None:
+        def changed(table: Relation) -> Relation:
+            return replace(
+                table, columns=[c if c in kept else replace(c, padded=True) for c in table.columns]
+            )
+
+        self.every, self.tables = changed(self.every), [(*known, changed(t)) for *known, t in self.tables]  # type: ignore[misc]
+
     def starred(self, star: Node) -> list[Traced]:
         """The columns that it may stand for."""
         name = star.get("relation_name")

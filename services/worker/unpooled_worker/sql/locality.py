@@ -13,8 +13,8 @@ from unpooled.protocol.errors import UsageError
 from unpooled.protocol.syntax import Node, every, parts
 
 from .lineage import OUTSIDE, Base, Relation, Scope, Traced, either, padded
+from .nodes import PERSON, call, fields, outside_subqueries, person_of, subquery_of, undot
 
-PERSON = "__person"  # the last column of every dataset, and of the result
 _TABLE_FUNCTIONS = ("unnest", "range", "generate_series")
 UNSTEADY = re.compile(
     r"random|setseed|(gen_random_)?uuid(v4|v7)?|(next|curr|set)val|now|today|ago|error|stats|sleep.*|write_log"
@@ -42,6 +42,7 @@ class _From:
     ctes: dict[str, Relation]
     personal: list[int] = field(default_factory=list)
     equal: list[tuple[Traced, Traced]] = field(default_factory=list)
+    unpadded: set[tuple[int | None, str]] = field(default_factory=set)  # until this clause's joins
 
 
 class Locality:
@@ -61,6 +62,7 @@ class Locality:
         for each in every(node):
             if "sample" in each:
                 raise UsageError("a sample changes from run to run; filter by a condition")
+            undot(each)
         if not (result := self._query(node, None, {}, carry=True)).personal:
             raise UsageError("the query reads no dataset")
         return result
@@ -139,6 +141,11 @@ class Locality:
         source.equal += self._equalities(node.get("where_clause"), source)
         personal = self._link(source)
         grouped = "group_expressions" in node or node.get("aggregate_handling") == "FORCE_AGGREGATES"
+        if len(sets := node.get("group_sets", ())) > 1:
+            # A key that one of the sets lacks is NULL in that set's rows.
+            common = set(sets[0]).intersection(*sets)
+            scope.pad_all_but([self._copy(node["group_expressions"][at], source) for at in common])
+            source.unpadded.clear()
         result = Relation([], personal)
         for item in node["select_list"]:
             self._select_item(item, source, result, grouped)
@@ -150,9 +157,9 @@ class Locality:
         if personal:
             self._check_keys(node, source, result)
         if personal and carry:
-            person = _call("coalesce", *map(_hidden, hidden)) if hidden[1:] else _hidden(hidden[0])
+            person = call("coalesce", *map(person_of, hidden)) if hidden[1:] else person_of(hidden[0])
             # Bare, it makes DuckDB refuse an aggregate over all the rows.
-            node["select_list"].append((_call("min", person) if grouped else person) | {"alias": PERSON})
+            node["select_list"].append((call("min", person) if grouped else person) | {"alias": PERSON})
         return result
 
     def _check_keys(self, node: Node, source: _From, result: Relation) -> None:
@@ -176,9 +183,12 @@ class Locality:
         for modifier in node.get("modifiers", ()):
             if modifier["type"] == "DISTINCT_MODIFIER":
                 targets = modifier.get("distinct_on_targets")
-                self._use(columns := keys(targets) if targets else result.columns)
+                columns = keys(targets) if targets else result.columns
+                # Here a name of the result goes before a column of the same name.
+                columns = [source.scope.aliases.get(c.name.lower(), c) if c.name else c for c in columns]
+                self._use(columns)
                 self._require_among("DISTINCT", columns)
-        for window in _outside_subqueries(
+        for window in outside_subqueries(
             {key: value for key, value in node.items() if key not in ("from_table", "cte_map")}
         ):
             if window.get("class") == "WINDOW":
@@ -202,7 +212,7 @@ class Locality:
             found = self._traced(item, source, grouped)
             if not any(
                 e.get("class") == "STAR" or (e.get("function_name") == "unnest" and "alias" not in item)
-                for e in _outside_subqueries(item)
+                for e in outside_subqueries(item)
             ):
                 result.columns.append(found.named(item.get("alias") or item.get("column_names", [""])[-1]))
                 scope.aliases.setdefault(item.get("alias", "").lower(), found)
@@ -214,6 +224,8 @@ class Locality:
 
     def _star(self, star: Node, source: _From) -> list[Traced]:
         columns, name = source.scope.starred(star), star.get("relation_name", "").lower()
+        if name and not source.scope.table(name):
+            raise UsageError(f"{name!r} is no table of this SELECT; name a struct's fields one by one")
         own = [
             f"{PERSON}{n}"
             for t, n, found in source.scope.tables
@@ -227,7 +239,7 @@ class Locality:
                 for c in columns
             ]
             if any(re.search(star["expr"]["literal"]["text"], hidden) for hidden in own):
-                star["expr"] = _call("list_value", *names)
+                star["expr"] = call("list_value", *names)
         elif own:
             star["exclude_list"] = [*star.get("exclude_list", ()), *own]
         self.read.update(*(column.copies for column in source.scope.every.columns))
@@ -240,7 +252,7 @@ class Locality:
             return source.scope.resolve(node["column_names"])
         if node["class"] == "CAST" and node.get("type_expr", {}).get("type_name") in _KEEPING_CASTS:
             found = self._copy(node["child"], source, grouped)
-            return found if found and found.copies <= self._ids else None
+            return found if found and found.copies <= self._ids and not node.get("try_cast") else None
         if (
             grouped
             and node["class"] == "FUNCTION"
@@ -251,7 +263,11 @@ class Locality:
             return found if found and found.copies <= self._ids else None
         if node["type"] == "OPERATOR_COALESCE":
             choices = [self._copy(child, source, grouped) or Traced("") for child in node["children"]]
-            return replace(found, padded=False) if (found := either(choices)).copies else None
+            # Each row has a part from one of the tables at least.
+            covered = {c.table for c in choices if (c.table, c.name) in source.unpadded}
+            gaps = any(table.personal and n not in covered for _, n, table in source.scope.tables)
+            found = replace(either(choices), padded=gaps and all(c.padded for c in choices))
+            return found if found.copies else None
         return None
 
     def _traced(self, node: Node, source: _From, grouped: bool) -> Traced:
@@ -294,7 +310,7 @@ class Locality:
             node = {key: value for key, value in node.items() if key not in ("partitions", "orders")}
         caseless = name in _CASELESS or (caseless and (not kind or name == "trim"))
         secrets = [self._expression(part, source, caseless) for part in parts(node)]
-        hides = name == "count" or node.get("type") in (
+        hides = name in ("count", "count_star") or node.get("type") in (
             "OPERATOR_IS_NULL",
             "OPERATOR_IS_NOT_NULL",
             "ORDER_MODIFIER",
@@ -309,12 +325,7 @@ class Locality:
         if result.personal:
             if not child or node["comparison_type"] != "COMPARE_EQUAL" or result.unlisted:
                 raise self.mixing("a subquery that is not tied to the row's person")
-            sought = (
-                [a["expression"] for a in child["arguments"]]
-                if child.get("function_name") == "row"
-                else [child]
-            )
-            pairs = zip((self._copy(each, source) for each in sought), result.columns, strict=False)
+            pairs = zip((self._copy(each, source) for each in fields(child)), result.columns, strict=False)
             keys = [
                 Key(a.copies | b.copies, True)
                 for a, b in pairs
@@ -337,12 +348,13 @@ class Locality:
         if not table.personal:
             return node, table
         source.personal.append(number)
+        source.unpadded |= {(number, column.name) for column in table.columns if not column.padded}
         star = {
             "class": "STAR",
             "type": "STAR",
             "rename_list": [{"key": {"column": PERSON}, "value": f"{PERSON}{number}"}],
         }
-        return _subquery_of(star, node) | ({"alias": alias} if alias else {}), table
+        return subquery_of(star, node) | ({"alias": alias} if alias else {}), table
 
     def _table(self, node: Node, source: _From) -> Relation:
         # It may refer to the tables on its left.
@@ -373,7 +385,7 @@ class Locality:
         return Relation([Traced(name, secret=secret) for name in names])
 
     def _pivot(self, node: Node, outer: _From) -> Relation:
-        node["source"] = _subquery_of({"class": "STAR", "type": "STAR"}, node["source"])
+        node["source"] = subquery_of({"class": "STAR", "type": "STAR"}, node["source"])
         table = self._query(node["source"]["subquery"]["node"], None, outer.ctes, carry=True).renamed([])
         spread = {key: node.get(key) for key in ("pivots", "aggregates")}
         scope, named = Scope(every=table), list[Traced]()
@@ -459,10 +471,17 @@ class Locality:
     def _equalities(self, condition: Node | None, source: _From) -> list[tuple[Traced, Traced]]:
         if condition and condition["type"] == "CONJUNCTION_AND":
             return [pair for child in condition["children"] for pair in self._equalities(child, source)]
-        if not condition or condition["type"] != "COMPARE_EQUAL":
+        if not condition or condition["type"] not in ("COMPARE_EQUAL", "COMPARE_NOT_DISTINCT_FROM"):
             return []
-        one, other = (self._copy(condition[side], source) for side in ("left", "right"))
-        return [(one, other)] if one and other else []
+        sides = (fields(condition[side]) for side in ("left", "right"))
+        pairs = [(self._copy(a, source), self._copy(b, source)) for a, b in zip(*sides, strict=False)]
+        # Between rows, and with IS NOT DISTINCT FROM, NULL may equal NULL. An id is never NULL.
+        plain = condition["type"] == "COMPARE_EQUAL" and len(pairs) == 1
+        return [
+            (a, b)
+            for a, b in pairs
+            if a and b and (plain or (a.copies | b.copies <= self._ids and not (a.padded and b.padded)))
+        ]
 
     def _tie(self, pairs: list[tuple[Traced, Traced]]) -> tuple[Traced, Traced]:
         """Requires one of these equalities to be by a key."""
@@ -492,32 +511,3 @@ def _side_by_side(scope: Scope) -> Relation:
     tables = [table for _, _, table in scope.tables]
     unlisted = next((table.unlisted for table in tables if table.unlisted), None)
     return Relation([column for table in tables for column in table.columns], False, unlisted)
-
-
-def _outside_subqueries(node: Node) -> list[Node]:
-    found = [node]
-    for each in found:
-        found += parts({key: value for key, value in each.items() if key != "subquery"})
-    return found
-
-
-def _hidden(number: int) -> Node:
-    return {"class": "COLUMN_REF", "type": "COLUMN_REF", "column_names": [f"{PERSON}{number}"]}
-
-
-def _call(name: str, *arguments: Node) -> Node:
-    if name == "coalesce":
-        return {"class": "OPERATOR", "type": "OPERATOR_COALESCE", "children": [*arguments]}
-    return {
-        "class": "FUNCTION",
-        "type": "FUNCTION",
-        "function_name": name,
-        "qualified_name": {"path": [name]},
-        "order_bys": {"type": "ORDER_MODIFIER"},
-        "arguments": [{"expression": argument} for argument in arguments],
-    }
-
-
-def _subquery_of(item: Node, table: Node) -> Node:
-    select = {"type": "SELECT_NODE", "cte_map": {}, "aggregate_handling": "STANDARD_HANDLING"}
-    return {"type": "SUBQUERY", "subquery": {"node": select | {"select_list": [item], "from_table": table}}}

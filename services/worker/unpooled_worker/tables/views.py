@@ -197,6 +197,7 @@ def _planned(
     except UsageError as error:
         # To SQL, a closed column is not there, and one that has words among its numbers is text.
         text = name_key(" ".join([order["sql"] or "", *(step["sql"] for step in order["steps"])]))
+        text = re.sub("'[^']*'", "", text)
         for agreed in (base.agreement for base in bases.values()):
             for place, name in enumerate(agreed.columns.names):
                 if re.search(rf"(?<!\w){re.escape(name_key(name))}(?!\w)", text):
@@ -223,7 +224,8 @@ def _check(
     for why, keys in plan["needs"]:
         found = (([(bases[d].shard, inputs[d].decoders[c]) for d, c in key], nulls) for key, nulls in keys)
         if not any(partitions.is_key(columns, nulls, watch) for columns, nulls in found):
-            raise UsageError(why)
+            names = ", ".join(sorted({repr(column) for key, _ in keys for _, column in key}))
+            raise UsageError(f"{why}. Different people share values of {names}")
 
 
 def _check_ids(bases: dict[str, Agreed]) -> None:
