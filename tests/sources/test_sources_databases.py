@@ -201,6 +201,13 @@ def test_sqlite_cells_have_their_own_types(tmp_path):
     assert loaded.cells["id"] == ["9007199254740993", "9007199254740992", "1"]
 
 
+def test_stored_texts_are_not_merged(tmp_path):
+    database, query = Database("sqlite", tmp_path), "values ('250.0'), ('250.00')"
+    assert "row 2: two cells of text spell one number" in str(
+        Loaded(database.source(query, names=["x"])).faults["x"]
+    )
+
+
 def test_duckdb_types(tmp_path):
     query = "select 1.234, sum(n), 'x'::enum('x'), timestamptz '2024-02-29 08:00+02', interval 3 day"
     loaded = Loaded(Database("duckdb", tmp_path).source(f"{query}, [1] f from visits"))

@@ -125,6 +125,26 @@ def test_other_table_formats_are_refused_by_name(tmp_path, name, marker):
         assert name in str(refusal(path))
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "read"),
+    [
+        ("n,x\n1,1.5\n", "n;x\n1;3,250\n", [1.5, 3.25]),
+        ("n,x\n1,1.500\n", "n;x\n1;3,25\n", [1.5, 3.25]),
+        ("n;x\n1;1.5\n", "n;x\n1;2,5\n1;1,250\n", [1.5, 2.5, 1.25]),
+        ("n\tx\n1\t1.250\n", "n\tx\n1\t2,5\n", None),
+    ],
+)
+def test_each_file_has_its_own_decimal_mark(tmp_path, first, second, read):
+    part(tmp_path, "a.csv", first)
+    part(tmp_path, "b.csv", second)
+    assert Loaded(tmp_path).cells.get("x") == read
+
+
+def test_a_marker_matches_a_single(tmp_path):
+    path = part(tmp_path, "a.parquet", {"x": pa.array([99.9, 1.5], pa.float32())})
+    assert Loaded(path, missing=[99.9]).cells == {"x": [None, 1.5]}
+
+
 def test_a_folder_that_cannot_be_read(tmp_path, monkeypatch):
     part(tmp_path, "id=1/a.csv", "x\n1\n")
     closed = part(tmp_path, "id=SECRET/a.csv", "x\n2\n").parent

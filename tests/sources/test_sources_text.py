@@ -110,6 +110,9 @@ def test_compressed_text_reads_whole_or_not_at_all(tmp_path, suffix):
         ("a,b\n1,2024-01-31\n2,2024-02-01\n3,SECRET\n", "line 4: a word among dates"),
         ("a,b\n1,2024-01-31\n2,2024-02-01\n3,2023-02-29\n", "line 4: a word among dates"),
         ("a,b\n1,01-FEB-61\n", "first_year = 1930"),
+        ("a,b\n1,24/01/15\n2,23.12.01\n", '"mdy" or "ymd"'),
+        ("w;c;steps\n70,5;1.1;3.250\n", "'steps', line 2: the mark before"),
+        ("w;x\n70,5;1.5\n80,5;1,250\n", "'x', line 3: the mark before"),
         ('a,b\n1.5,"3,250"\n', 'decimal = "." or decimal = ","'),
         ("", "the file is empty"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: a row of totals"),
@@ -178,6 +181,11 @@ def test_a_refusal_names_the_place_and_not_the_cell(tmp_path, text, said):
         ("a,b\nNA,1\nZA,\n", {"default_missing": False}, {"a": ["NA", "ZA"], "b": [1, None]}),
         ("a;b\n1.234;2\n", {"decimal": ","}, {"a": [1234], "b": [2]}),
         ("a,b\n1,01/02/2024\n", {"date_order": "mdy"}, {"a": [1], "b": ["2024-01-02"]}),
+        ("a,b\n1,01.02.2024\n2,01-02-24\n", {"date_order": "mdy"}, {"a": [1, 2], "b": ["2024-01-02"] * 2}),
+        ("a,b\n1,24/01/15\n", {"date_order": "ymd"}, {"a": [1], "b": ["2024-01-15"]}),
+        ("a,b\n1,99.01.15\n2,01.02.03\n", {}, {"a": [1, 2], "b": ["1999-01-15", "2001-02-03"]}),
+        ("a,b\n12,#NV\n099,#SPILL!\n", {"missing": [99]}, {"a": [12, None], "b": [None, None]}),
+        ("a;b\n1,000;1\n2,5;1,000\n", {"missing": ["1,000"]}, {"a": [None, 2.5], "b": [1, None]}),
         ("9,9\na:b\n1:2\nend\n", {"skip_lines": 1, "last_line": 3, "separator": ":"}, {"a": [1], "b": [2]}),
         ("a,b\n1,é\n".encode("cp1252"), {"encoding": "windows-1252"}, {"a": [1], "b": ["é"]}),
     ],
@@ -292,10 +300,29 @@ def test_a_late_cell_changes_how_the_earlier_ones_are_read(tmp_path, usual, late
     assert cells == read[:1] * 200_000 + read[1:]
 
 
-@pytest.mark.parametrize("row", ["id,sex,arm", "Printed by the ward,,"])
-def test_a_row_that_is_no_record_fails_every_column(tmp_path, row):
-    with pytest.raises(DataError, match="line 4: a word among numbers"):
-        Loaded(save(tmp_path, f"id,sex,arm\n1,f,a\n2,m,b\n{row}\n3,f,a\n"))
+@pytest.mark.parametrize("ids", ["", "00", "P"])
+def test_a_repeated_header_fails_every_column(tmp_path, ids):
+    with pytest.raises(DataError, match="line 4: the header is repeated"):
+        Loaded(save(tmp_path, f"id,sex\n{ids}1,f\n{ids}2,m\nid,sex\n{ids}3,f\n"), header=True)
+
+
+@pytest.mark.parametrize("zeros", ["", "00"])
+@pytest.mark.parametrize(
+    "rows", ["Mean,40,70", "Mean,40,70\nSD,1,1", "4 rows selected,,", "Printed by the ward,,\n5,40,70"]
+)
+def test_a_row_that_is_no_record_fails_every_column(tmp_path, zeros, rows):
+    text = "id,age,w\n" + "".join(f"{zeros}{n},40,70\n" for n in range(1, 5))
+    with pytest.raises(DataError, match=r"line 6: (a row of totals or a footer|a word among numbers)"):
+        Loaded(save(tmp_path, f"{text}{rows}\n"))
+
+
+@pytest.mark.parametrize("last", ["4,1,<5", "4,1,lost", "<4,1,5"])
+def test_a_last_record_may_equal_a_sum(tmp_path, last):
+    assert Loaded(save(tmp_path, f"id,died,crp\n1,0,7\n2,1,8\n3,0,9\n{last}\n")).cells["died"] == [0, 1, 0, 1]
+
+
+def test_dates_that_contradict_the_stated_order(tmp_path):
+    assert 'not fit date_order = "mdy"' in str(refusal(save(tmp_path, "a\n13/01/2024\n"), date_order="mdy"))
 
 
 @settings(max_examples=60, deadline=None)

@@ -102,6 +102,8 @@ class Decoder:
         return decoded if kept is None else pc.coalesce(kept, decoded)
 
     def _decoded(self, values: Floats, present: Mask) -> pa.Array:
+        if self._holds == "single" and self.type == pa.float64():  # by its digits, so that 0.1 stays 0.1
+            return with_gaps(values, present).cast(pa.float32()).cast(pa.string()).cast(self.type)
         if self._holds in ("float", "single", "decimal"):
             return with_gaps(values, present).cast(self.type, safe=False)
         values = values if present.all() else np.where(present, values, 0)

@@ -1,24 +1,27 @@
 """One column's cells, batch by batch, as doubles."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import LABELLED, ValueType
 
 from . import dates, notation
-from .arrays import Integers, Mask, matches, strings, to_numpy, where
+from .arrays import Floats, Integers, Mask, matches, strings, to_arrow, to_numpy, where
 from .blocks import ARROW_TYPES, days, with_gaps
 from .codes import Labels, tidied
 from .evidence import Evidence, Spot
 from .job import Job, state
-from .model import Column
+from .model import MAX_LABELS, Column, Known
 from .naming import Statements
-from .notation import NUMBERS, Sign, Spellings
-from .real_types import Converted, as_doubles, as_text, blank, signs_of, simplified
+from .notation import MARKED, NUMBERS, Sign, Spellings
+from .real_types import Converted, as_doubles, as_text, blank, off_calendar, signs_of, simplified
 from .source import name_key
 
 _FLOAT, _INTEGER = pa.float64(), pa.int64()
@@ -39,6 +42,7 @@ class BatchCells:
         self.job, self.lines, self.empty, self.verbatim = job, lines, empty, verbatim
         self.typed: dict[int, pa.Array] = {}  # by slot, the values that are no text
         self.untyped: set[int] = set()  # the slots whose text may spell something else
+        self.stored: set[int] = set()  # of those, the ones that a workbook or SQLite holds as text
         self.texts: dict[int, pa.Array] = {}
         self.parsed = not typed  # the reader has made the numbers from text
         for column, array in columns:
@@ -47,7 +51,7 @@ class BatchCells:
             return
         encoded = pa.concat_arrays([*self.texts.values()]).fill_null(blank()).dictionary_encode()
         spellings = encoded.dictionary if verbatim else tidied(encoded.dictionary)
-        self.spellings = Spellings(spellings, job.source.first_year)
+        self.spellings = Spellings(spellings, job.source.first_year, job.source.date_order)
         self.places = dict(zip(self.texts, to_numpy(encoded.indices).reshape(-1, len(lines)), strict=True))
         self.blank = notation.among(spellings, [""])
         self.usually_missing = notation.among(spellings, notation.missing_markers(job.source))
@@ -58,15 +62,33 @@ class BatchCells:
             parts = dict(zip((field.name for field in kind), array.flatten(), strict=True))
             array, typed, self.parsed = parts.pop("text").cast(pa.string()), False, True
             self.typed |= {column.slot: parts["number"]} if parts else {}
+            self.stored.add(column.slot)
+        if off_calendar(array):
+            cause = (
+                "a date is infinite, or outside the years 1 to 9999; replace it in a query, as with nullif"
+            )
+            column.refuse(self.job.error(cause, column=column.name))
+            array = pa.nulls(len(array))
         try:
             array = simplified(array) if typed else array
         except pa.ArrowNotImplementedError, pa.ArrowInvalid:
             cause = f"it holds neither numbers nor text; {state('it under leave_out')}"
-            error = self.job.error(cause, column=column.name, private=f"its type is {kind}")
-            column.evidence.refused, array = column.evidence.refused or error, pa.nulls(len(array))
+            column.refuse(self.job.error(cause, column=column.name, private=f"its type is {kind}"))
+            array = pa.nulls(len(array))
         (self.texts if array.type == pa.string() else self.typed)[column.slot] = array
         if array.type == pa.string() and (not typed or column.evidence.stated == "scale"):
             self.untyped.add(column.slot)
+
+    def header_row(self, columns: list[ColumnReader]) -> int | None:
+        """The first row in which each of several columns has its own name."""
+        if len(columns) < 2 or not all(column.slot in self.untyped for column in columns):
+            return None
+        same = np.ones(len(self.lines), np.bool_)
+        for column in columns:
+            same &= notation.among(self.spellings.cells, [column.name])[self.places[column.slot]]
+            if not same.any():
+                return None
+        return int(same.argmax())
 
     def alone(self, row: int) -> bool:
         """Whether one cell is all that a row has, in a table of several columns."""
@@ -78,23 +100,48 @@ class BatchCells:
 class ColumnReader:
     def __init__(self, name: str, slot: int, stated: Statements, job: Job) -> None:
         self.name, self.slot, self.job, self._declared = name, slot, job, stated.declared(name)
-        self.evidence = Evidence(name, job.source, "text" if stated.is_text(name) else self._declared)
+        self.evidence = Evidence(
+            name, job.source, "text" if stated.is_text(name) else self._declared, job.path
+        )
         self.markers = (*job.source.missing, *stated.missing(name))
         self.way, self._read = self.evidence.way, 0  # and the signs of the cells that were read so far
         self.numbered = self.unnamed = self.misread = False
         self.whole = self.flags = True  # its numbers are all integers; all 0 or 1
         self.texts: pa.Array = None  # of the last batch
         self._labels, self._digits = Labels(), (1, 0)
+        self._stored: dict[float, str] = {}  # the text that each number was stored as
 
-    def know(self, signs: int) -> None:
-        if signs & ~self.evidence.signs:
-            self.evidence.signs |= signs
-            self.misread |= bool(self._read) and self.evidence.misread(self.way, self._read)
-            self.way = self.evidence.way
+    def begin(self, file: Path, known: Known) -> None:
+        """Of the decimal marks, nothing carries over from the files before."""
+        evidence, key = self.evidence, name_key(self.name)
+        evidence.signs |= known.get((key, None), 0)
+        evidence.file, evidence.marked[file] = file, known.get((key, file), 0)
+        self._read = self._read & ~MARKED | Sign.PLAIN * bool(self._read & MARKED)
+        self.way = evidence.way
 
-    def plain_mark(self, marks: str) -> str | None:
+    @property
+    def known(self) -> Known:
+        shown = [(None, self.evidence.signs), *self.evidence.marked.items()]
+        return {(name_key(self.name), file): signs for file, signs in shown}
+
+    def _know(self, signs: int) -> None:
+        evidence = self.evidence
+        if signs & ~self._read:
+            evidence.signs |= signs
+            evidence.marked[evidence.file] |= signs & MARKED
+            self.misread |= bool(self._read) and evidence.misread(self.way, self._read)
+            self.way, self._read = evidence.way, self._read | signs
+
+    def refuse(self, error: DataError) -> None:
+        self.evidence.refused = self.evidence.refused or error
+
+    def plain_mark(self, shown: str) -> str | None:
         plain = self.way.form == "numbers" and self._read and not self.evidence.signs & Sign.NOT_FINITE
-        return self.way.mark if plain and self.evidence.sure_of_mark(marks) else None
+        plain = plain and not any(map(notation.reads_two_ways, self.markers))  # these match only as written
+        # On a second reading, a fault still needs the place of a cell such as 1.234.
+        unseen = self.evidence.marked[self.evidence.file] & ~self._read
+        plain = plain and not unseen & (Sign.EITHER_POINT | Sign.EITHER_COMMA)
+        return self.way.mark if plain and self.evidence.sure_of_mark(self.evidence.file, shown) else None
 
     def takes_plainly(self, kind: pa.DataType, typed: bool) -> bool:
         sign = Sign.FLOAT if kind == _FLOAT else Sign.PLAIN if kind == _INTEGER else 0
@@ -103,9 +150,15 @@ class ColumnReader:
     def marker_values(self) -> list[float]:
         """So that -9 also matches -9.0, and a date its other spellings."""
         if self.way.form == "dates":
-            moments = dates.parse(strings(self.markers)).in_order(self.way.month_first)
+            source = self.job.source
+            moments = dates.parse(strings(self.markers), source.first_year, source.date_order).in_order(
+                self.way.order
+            )
             return [*days(moments[moments != dates.NO_DATE])]
-        return notation.marker_values(self.markers) if self.way.form in ("numbers", "durations") else []
+        values = notation.marker_values(self.markers) if self.way.form in ("numbers", "durations") else []
+        with np.errstate(over="ignore"):
+            singles = np.array(values if self.evidence.signs & Sign.SINGLE else [], np.float32)
+        return [*values, *singles[np.isfinite(singles)].tolist()]
 
     def read(self, cells: BatchCells) -> Converted:
         typed, places = (
@@ -120,13 +173,12 @@ class ColumnReader:
             signs |= self._see_typed(cells, typed)
         else:
             typed = None
-        self.know(signs)
-        self._read |= signs
+        self._know(signs)
         if self.way.form in ("labels", "truth"):
             return self._as_labels(cells, typed, places, present)
         values, exact = (np.full(len(present), np.nan), None) if typed is None else as_doubles(typed)
         if places is not None and self.way.form == "dates":
-            moments = cells.spellings.dates.in_order(self.way.month_first)[places]
+            moments = cells.spellings.dates.in_order(self.way.order)[places]
             present = present & (moments != dates.NO_DATE)
             values = np.where(present, days(moments), values)
             if signs & Sign.TIME:
@@ -135,7 +187,21 @@ class ColumnReader:
             values = np.where(present, cells.spellings.numbers(self.way.mark or ".")[places], values)
             if cells.empty is not None:
                 values[cells.blank[places]] = cells.empty
+            if self.slot in cells.stored and self.evidence.stated != "scale":
+                self._keep_apart(cells, places, np.flatnonzero(present & (values == values)), values)
         return Converted(values, exact)
+
+    def _keep_apart(self, cells: BatchCells, places: Integers, rows: Integers, values: Floats) -> None:
+        """What was stored as the texts 250.0 and 250.00 may be two codes."""
+        if len(self._stored) > MAX_LABELS or self.evidence.refused:
+            return
+        rows = np.sort(rows[np.unique(places[rows], return_index=True)[1]])
+        texts = cells.spellings.cells.take(to_arrow(places[rows])).to_pylist()
+        for line, value, text in zip(cells.lines[rows].tolist(), values[rows].tolist(), texts, strict=True):
+            if (other := self._stored.setdefault(value, text)) != text:
+                fix = state('the column\'s type as "text" or "scale"')
+                cause = f"two cells of text spell one number differently, as codes may; {fix}"
+                self.refuse(cells.job.error(cause, line, self.name, f"they are {other!r} and {text!r}"))
 
     def _present(self, cells: BatchCells, places: Integers) -> Mask:
         if cells.verbatim:
@@ -145,6 +211,11 @@ class ColumnReader:
         missing = cells.blank if literal else cells.usually_missing
         if self.markers:
             missing = missing | notation.among(cells.spellings.cells, [*self.markers])
+        if self.markers and not literal:  # or a marker written as 099 would make codes of the numbers
+            clear = (
+                cells.spellings.signs & (Sign.EITHER_POINT | Sign.EITHER_COMMA | Sign.LONG | Sign.HUGE) == 0
+            )
+            missing |= clear & np.isin(cells.spellings.numbers("."), notation.marker_values(self.markers))
         return np.asarray(~missing[places])
 
     def _see_text(self, cells: BatchCells, places: Integers, present: Mask) -> int:
@@ -160,7 +231,7 @@ class ColumnReader:
             for row, sign in sorted((int((each & sign > 0).argmax()), sign) for sign in _each_sign(new)):
                 cell = cells.spellings.cells[places[row]].as_py()
                 stray = sign == Sign.WORD and (name_key(cell) == name_key(self.name) or cells.alone(row))
-                evidence.spots[sign] = Spot(cells.job, int(cells.lines[row]), cell, stray)
+                evidence.spots[sign, evidence.file] = Spot(cells.job, int(cells.lines[row]), cell, stray)
         return signs
 
     def _see_typed(self, cells: BatchCells, array: pa.Array) -> int:
@@ -176,7 +247,9 @@ class ColumnReader:
             )
         for sign in _each_sign(signs & ~self._read):
             first = to_numpy(pc.invert(array.is_null(nan_is_null=True))).argmax()
-            self.evidence.spots.setdefault(sign, Spot(cells.job, int(cells.lines[first])))
+            self.evidence.spots.setdefault(
+                (sign, self.evidence.file), Spot(cells.job, int(cells.lines[first]))
+            )
         return signs
 
     def _as_labels(
@@ -201,9 +274,9 @@ class ColumnReader:
             self.texts = spellings.take(with_gaps(places, present))
         return Converted(values, self.texts if self._labels.full else None)
 
-    def finish(self, marks: str) -> Column:
+    def finish(self, shown: Mapping[Path, str]) -> Column:
         evidence, holds = self.evidence, self.evidence.holds
-        fault, spot = evidence.fault(marks) or (None, None)
+        fault, spot = evidence.fault(shown) or (None, None)
         if fault and (
             (spot and spot.no_record) or name_key(self.name) == name_key(str(self.job.source.person))
         ):
@@ -232,7 +305,9 @@ class ColumnReader:
 
     def _fits(self, holds: ValueType, texts: pa.Array | None) -> tuple[ValueType, ...]:
         if self.way.form == "numbers" and holds != "nothing":
-            whole: tuple[ValueType, ...] = ("integer", "long", "decimal", "text") if self.whole else ()
+            whole: tuple[ValueType, ...] = ("integer", "long", "decimal") if self.whole else ()
+            if self.whole and not self.evidence.signs & (MARKED | Sign.RESPELLED):  # 250.0 would become 250
+                whole += ("text",)
             return "float", *whole, *(("truth",) if self.flags else ())
         if holds != "text":
             return ("timestamp",) if holds == "date" else ("text",) if holds == "long" else ()
@@ -252,7 +327,9 @@ def _each_sign(signs: int) -> list[Sign]:
 
 def _casts(texts: pa.Array, kind: ValueType) -> bool:
     with suppress(pa.ArrowInvalid):
-        return bool(texts[:20].cast(ARROW_TYPES[kind])) and bool(texts.cast(ARROW_TYPES[kind]))
+        texts[:20].cast(ARROW_TYPES[kind])  # most fail here
+        distinct = len(texts.cast(ARROW_TYPES[kind]).unique()) == len(texts)
+        return distinct or kind not in ("integer", "float")  # 250 and 250.0 may be two codes
     return False
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from .arrays import Integers, Mask, matches, strings, to_numpy, where
 
+Order = Literal["dmy", "mdy", "ymd"]
+ORDERS: tuple[Order, ...] = "dmy", "mdy", "ymd"
 DAY = 86_400_000_000  # microseconds
 NO_DATE = np.iinfo(np.int64).min
 _FIRST_YEAR = 1970  # of the hundred that a year of two digits lies in, unless the source states another
@@ -21,11 +23,12 @@ _CLOCK = (
     r"(?:[ T,:]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d{1,6})\d*)?)? ?"
     r"(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
-_FORMS = {  # each with whether its day and month may be the other way round
+_DOTTED = r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})"  # the day is first, unless stated otherwise
+_FORMS = {  # each with whether its parts may be in another order
     r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)": False,
     r"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/](?P<year>\d{4})": True,
-    r"(?P<day>\d\d?)/(?P<month>\d\d?)/(?P<year>\d\d)": True,
-    r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})": False,
+    **{rf"(?P<day>\d\d?)[{mark}](?P<month>\d\d?)[{mark}](?P<year>\d\d)": True for mark in "/.-"},
+    _DOTTED: False,
     rf"(?P<day>\d\d?)[- ]?{_NAME}[- ]?(?P<year>\d{{4}}|\d\d)": False,
     rf"{_NAME} (?P<day>\d\d?),? (?P<year>\d{{4}})": False,
 }
@@ -36,38 +39,38 @@ _MONTH_OF = {name[:size]: number for number, name in enumerate(_MONTHS.split(), 
 
 
 class Dates(NamedTuple):
-    """Microseconds since 1970 in UTC, or NO_DATE."""
+    """A row for each of ORDERS."""
 
-    day_first: Integers
-    month_first: Integers
+    moments: Integers  # microseconds since 1970 in UTC, or NO_DATE
     unclear_century: Mask
 
-    def in_order(self, month_first: bool) -> Integers:
-        return self.month_first if month_first else self.day_first
+    def in_order(self, order: Order) -> Integers:
+        return np.asarray(self.moments[ORDERS.index(order)])
 
 
-def parse(cells: pa.Array, first_year: int | None = None) -> Dates:
-    found = Dates(np.full(len(cells), NO_DATE), np.full(len(cells), NO_DATE), np.zeros(len(cells), np.bool_))
+def parse(cells: pa.Array, first_year: int | None = None, stated: Order | None = None) -> Dates:
+    shape = len(ORDERS), len(cells)
+    found = Dates(np.full(shape, NO_DATE), np.zeros(shape, np.bool_))
     left = np.flatnonzero(dated := matches(cells, _ANY_FORM))
     cells = where(cells, dated)
     if len(left) and matches(cells, _ISO).all():
         with suppress(pa.ArrowInvalid):
             moments = cells.cast(pa.timestamp("us")).cast(pa.int64())
-            found.day_first[left] = found.month_first[left] = to_numpy(moments)
+            found.moments[:, left] = to_numpy(moments)
             return found
     for form, either in _FORMS.items():
         if not len(left):
             break
         parts = pc.extract_regex(cells, f"^{form}{_CLOCK}$")
         if (fits := to_numpy(parts.is_valid())).any():
-            for whole, part in zip(found, _read(where(parts, fits), either, first_year), strict=True):
-                whole[left[fits]] = part
+            read = _read(where(parts, fits), either or (form, stated) == (_DOTTED, "mdy"), first_year)
+            found.moments[:, left[fits]], found.unclear_century[:, left[fits]] = read
             cells, left = where(cells, ~fits), left[~fits]
     return found
 
 
 def is_date(cell: str) -> bool:
-    return bool(re.fullmatch(_ANY_FORM, cell)) and bool(np.max(parse(strings([cell]))[:2]) != NO_DATE)
+    return bool(re.fullmatch(_ANY_FORM, cell)) and bool(parse(strings([cell])).moments.max() != NO_DATE)
 
 
 def _read(parts: pa.StructArray, either: bool, first_year: int | None) -> Dates:
@@ -76,9 +79,7 @@ def _read(parts: pa.StructArray, either: bool, first_year: int | None) -> Dates:
         distinct = np.array([*map(convert, encoded.dictionary.to_pylist())], np.int64)
         return distinct.take(to_numpy(encoded.indices))
 
-    year, short, first = each("year"), each("year", len) == 2, first_year or _FIRST_YEAR
-    year = np.where(short, first + (year - first) % 100, year)
-    day = each("day")
+    year, day, short, first = each("year"), each("day"), each("year", len) == 2, first_year or _FIRST_YEAR
     month = each("month", lambda text: int(text) if text.isdecimal() else _MONTH_OF.get(text.lower(), 0))
     hour, half = each("hour"), each("half", lambda text: ["", "am", "pm"].index(text.lower()))
     minute, second = each("minute"), each("second")
@@ -87,12 +88,16 @@ def _read(parts: pa.StructArray, either: bool, first_year: int | None) -> Dates:
     minutes = np.where(half, hour % 12 + 12 * (half - 1), hour) * 60 + minute - zone
     clock = (minutes * 60 + second) * 10**6 + each("part", lambda text: int(text.ljust(6, "0")))
 
-    def moments(day: Integers, month: Integers) -> Integers:
+    def read(year: Integers, month: Integers, day: Integers) -> tuple[Integers, Mask]:
+        year = np.where(short, first + (year - first) % 100, year)
         months = (year - 1970) * 12 + month + [[-1], [0]]
         start, end = months.astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
         real = on_clock & (year > 0) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
-        return np.where(real, (start + day - 1) * DAY + clock, NO_DATE)
+        # Such a year is one to come, or one of birth.
+        unclear = short & (first_year is None) & (year > date.today().year)
+        return np.where(real, (start + day - 1) * DAY + clock, NO_DATE), unclear
 
-    # Such a year is one to come, or one of birth.
-    unclear = short & (first_year is None) & (year > date.today().year)
-    return Dates(moments(day, month), moments(month, day) if either else moments(day, month), unclear)
+    readings = [read(year, month, day)] * len(ORDERS)
+    if either:  # a year has at least two digits, and a day 0 is none
+        readings[1:] = read(year, day, month), read(day, month, year * (each("day", len) == 2))
+    return Dates(*map(np.array, zip(*readings, strict=True)))

@@ -5,9 +5,10 @@ what the first time has shown.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from . import persons
 from .arrays import Floats, Integers, strings, to_arrow
 from .blocks import rows_of, stacked
 from .columns import BatchCells, ColumnReader
+from .evidence import Evidence
 from .job import MAX_DENSE_COLUMNS, Job, state
 from .model import Block, Contents, Known, Misread
 from .naming import Statements, column_names, repeated
@@ -25,6 +27,8 @@ from .notation import Sign
 from .source import Source, name_key
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.I)
+_REMARK = re.compile(r"\b[^\W\d]{2}|=")  # unlike <5, 12kg and V45
+_MAX_FOOTER_ROWS = 5
 
 
 class DenseTable:
@@ -49,6 +53,7 @@ class DenseTable:
         self._sums = np.zeros(0)
         self._last: tuple[Job, int, Floats, pa.RecordBatch] | None = None
         self._separator = ""
+        self._separators: dict[Path, str] = {}
         self.rows = self._width = 0
         self.constants: dict[str, str | None] = {}  # cells that each row of the next file has
         self.titles: dict[str, str] = {}
@@ -64,6 +69,7 @@ class DenseTable:
             raise job.error(f"{width:,} columns are more than the limit of {MAX_DENSE_COLUMNS:,}")
         self._refuse_total()
         self._job, self._separator, self._empty = job, separator, empty
+        self._separators[job.path] = separator
         names, given = column_names(job, header, width), self._source.names or header
         faults, keys = repeated(job, names) if given else {}, set(map(name_key, names))
         constants = {name: cell for name, cell in self.constants.items() if name_key(name) not in keys}
@@ -78,13 +84,13 @@ class DenseTable:
                 column = self._columns[key] = ColumnReader(names[at], len(self._columns), self._stated, job)
                 column.numbered = given is None and at < width
                 column.unnamed = given is not None and at < width and not given[at].strip()
-                column.know(self._known.get(key, 0))
                 if self._first:
                     faults[key] = _lacking(job, self._first, column.name)
         if self._first is None:
             self._first, self._width = job, len(kept)
             self._block_rows = max(1, job.block_values // max(1, len(kept)))
         for key, column in self._columns.items():
+            column.begin(job.path, self._known)
             if key not in kept or key in faults:
                 self.refuse(key, faults.get(key) or _lacking(column.job, job, column.name))
         held = sorted((at >= width, column.slot, key, at) for key, at in kept.items()
@@ -100,20 +106,28 @@ class DenseTable:
 
     def refuse(self, name: str, error: DataError) -> None:
         """Fail the requests that use this column."""
-        evidence = self._columns[name_key(name)].evidence
-        evidence.refused = evidence.refused or error
+        self._columns[name_key(name)].refuse(error)
 
     def plain_marks(self) -> list[str | None]:
         """For each column that a reader may parse as numbers itself, its decimal mark; "" for integers."""
-        marks = self._marks()
-        return [column.plain_mark(marks) for column in self._own[: len(self._own) - len(self._constants)]]
+        shown = self._shown([self._job.path])[self._job.path]
+        return [column.plain_mark(shown) for column in self._own[: len(self._own) - len(self._constants)]]
 
-    def _marks(self) -> str:
-        """Those that a cell such as 1.234 is taken to have as its decimal mark."""
-        signs = np.bitwise_or.reduce([0, *(c.evidence.signs for c in self._columns.values() if c.way.mark)])
-        shown = "." * bool(signs & Sign.POINT) + "," * bool(signs & Sign.COMMA)
-        # Semicolons separate the cells where the comma is the decimal mark.
-        return shown or ("," if self._separator == ";" else ".")
+    def _shown(self, files: Iterable[Path]) -> dict[Path, str]:
+        """The decimal marks that each file surely has, or else those of the files with its separator."""
+        numeric = [column.evidence for column in self._columns.values() if column.way.form == "numbers"]
+        own, alike = dict.fromkeys(files, 0), dict[str, int]()
+        for file in own:
+            for evidence in numeric:
+                own[file] |= evidence.marked.get(file, 0) & (Sign.POINT | Sign.COMMA)
+            alike[self._separators[file]] = alike.get(self._separators[file], 0) | own[file]
+        shown = {}
+        for file, signs in own.items():
+            # Semicolons separate the cells where the comma is the decimal mark.
+            separator = self._separators[file]
+            signs = signs or alike[separator] or (Sign.COMMA if separator == ";" else Sign.POINT)
+            shown[file] = "." * bool(signs & Sign.POINT) + "," * bool(signs & Sign.COMMA)
+        return shown
 
     def add(self, batch: pa.RecordBatch, lines: Integers, people: Integers | None = None) -> None:
         """Take a row for each of `lines`. A column of `number` and `text` has a workbook's cells."""
@@ -130,6 +144,9 @@ class DenseTable:
             cells = strings([cell]).take(to_arrow(np.zeros(len(lines), np.int32)))
             others.append((column, pa.StructArray.from_arrays([cells], ["text"])))
         cells = BatchCells(self._job, lines, others, typed, self._empty, self._verbatim)
+        row = cells.header_row([column for column in self._own[: len(plain)] if not column.unnamed])
+        if row is not None and self._source.header_rows != 1:  # which states that such a row is a record
+            raise self._job.error("the header is repeated among the rows; remove it", lines[row])
         for column, _ in others:
             values[column.slot], kept = column.read(cells)
             exact |= {} if kept is None else {str(column.slot): kept}
@@ -198,9 +215,9 @@ class DenseTable:
 
     def finish(self, notes: dict[str, str]) -> Contents:
         self._refuse_total()
-        readers, marks = self._columns.values(), self._marks()
+        readers, marks = self._columns.values(), self._shown(self._separators)
         if any(column.misread for column in readers):
-            raise Misread({key: column.evidence.signs for key, column in self._columns.items()})
+            raise Misread({key: signs for column in readers for key, signs in column.known.items()})
         self.flush()
         titles = {name_key(name): title for name, title in self.titles.items()}
         columns = [
@@ -209,26 +226,40 @@ class DenseTable:
             # With neither name nor values, it is only a separator at the end of each line.
             if not (column.unnamed and column.way.form == "nothing")
         ]
-        if used := {mark for column in readers for mark in column.way.mark}:
+        if used := {c.evidence.mark(f) for c in readers if c.way.form == "numbers" for f in marks} - {""}:
             notes["decimal mark"] = " | ".join({".": "point", ",": "comma"}[mark] for mark in sorted(used))
         return Contents(self.rows, columns, notes=notes)
 
     def _refuse_total(self) -> None:
-        """A file's last row is no record if it sums a column, and is labelled as a total or out of place."""
+        """A file's last row is no record if it is labelled as the total that it has, or is a footer."""
         if self._last is None:
             return
         (job, line, last, row), self._last = self._last, None
         with np.errstate(all="ignore"):
             sums = np.isclose(self._sums, 2 * last, rtol=1e-3, atol=0) & (last != 0)
-        if any(sums[column.slot] and column.way.form == "numbers" for column in self._own):
-            for column, cell in zip(self._own, _texts(row), strict=False):
-                odd = column.evidence.counts.get(Sign.WORD) == 1 < sum(column.evidence.counts.values())
-                odd = odd and column.evidence.first(Sign.WORD)[:2] == (job, line) and self.rows > 3
-                if column.evidence.stated != "text" and (odd or _TOTAL.fullmatch(cell)):
-                    fix = state(f"last_line = {line - 1}")
-                    raise job.error(
-                        f"a row of totals is not a record; remove it, or {fix}", line, column.name
-                    )
+        is_total = any(sums[column.slot] and column.way.form == "numbers" for column in self._own)
+        filled = [
+            (c, cell) for c, cell in zip(self._own, _texts(row), strict=False) if not np.isnan(last[c.slot])
+        ]
+        for column, cell in filled:
+            start = line if is_total and column.evidence.stated != "text" and _TOTAL.fullmatch(cell) else 0
+            if column is filled[0][0] and self._width > 1 and self.rows > 3:
+                start = _footer_start(column.evidence, job, line) or start
+            if start:
+                fix = state(
+                    f'last_line = {start - 1} or, for a record, the cell as missing or its column as "text"'
+                )
+                cause = f"a row of totals or a footer is not a record; remove it, or {fix}"
+                raise job.error(cause, start, column.name, f"the last row has {cell!r}")
+
+
+def _footer_start(evidence: Evidence, job: Job, last_line: int) -> int:
+    """The line from which remarks end a column that has no other words, or 0."""
+    words = evidence.counts.get(Sign.WORD, 0)
+    if not 0 < words <= _MAX_FOOTER_ROWS or 2 * words >= sum(evidence.counts.values()):
+        return 0
+    word = evidence.first(Sign.WORD)
+    return word.line if word.job is job and word.line + words > last_line and _REMARK.search(word.cell) else 0
 
 
 def _lacking(has: Job, lacks: Job, name: str) -> DataError:

@@ -35,8 +35,6 @@ _LOGIN = re.compile(
     r"authentication|password|pg_hba|role .* (does not exist|not permitted)|permission denied for"
 )
 _HELD = re.compile(r"Could not set lock|database is locked")
-_DAYS = -719_162, 2_932_897  # of the years 1 to 9999, from 1970
-_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
 
 @dataclass
@@ -70,26 +68,11 @@ def read_query(job: Job, file: Path, table: DenseTable) -> None:
         for rows, *columns in results:
             usable = []
             for at, name in zip(kept, table.names, strict=True):
-                if fault := _fault(columns[at]):
-                    table.refuse(name, job.error(fault, column=name))
-                usable.append(pa.nulls(rows) if fault else columns[at])
+                if columns[at] is None:
+                    table.refuse(name, job.error("it holds bytes; convert it in the query", column=name))
+                usable.append(pa.nulls(rows) if columns[at] is None else columns[at])
             table.add(batch_of(usable, rows), np.arange(first, first + rows))
             first += rows
-
-
-def _fault(column: pa.Array | None) -> str:
-    if column is None:
-        return "it holds bytes; convert it in the query"
-    if pa.types.is_date32(column.type) or pa.types.is_timestamp(column.type):
-        stored = pa.int32() if pa.types.is_date32(column.type) else pa.int64()
-        values = to_numpy(column.drop_null().view(stored))
-        per_day = _PER_DAY[column.type.unit] if stored == pa.int64() else 1
-        low, high = max(_DAYS[0] * per_day, 2 - 2**63), min(_DAYS[1] * per_day, 2**63 - 1)
-        if len(values) and not low <= int(values.min()) <= int(values.max()) < high:
-            return (
-                "a date is infinite, or outside the years 1 to 9999; replace it in the query, as with nullif"
-            )
-    return ""
 
 
 def _attended(session: _Reading, driver: Driver, outer: ExitStack) -> Iterator[list[Any]]:
@@ -231,7 +214,7 @@ def _postgresql_url(session: _Reading) -> str:
 
 
 def _converted(name: str, kind: str) -> str:
-    if kind in _DATES:  # one that the driver can carry, and `_fault` finds
+    if kind in _DATES:  # one that the driver can carry, and that is then refused
         far = "'20000-01-01'"
         return f"case when not isfinite({name}) or {name} > {far} then {far} else {name} end"
     return name if kind in _AS_THEY_ARE else f"{name}::numeric::text" if kind in _NUMERIC else f"{name}::text"

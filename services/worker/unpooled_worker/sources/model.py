@@ -1,6 +1,7 @@
 """What a reader hands to the page cache."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from unpooled.protocol.types import LABELLED, ValueType
 
 MAX_LABELS = 100_000
-Known = dict[str, int]  # what each column's cells have shown
+Known = dict[tuple[str, Path | None], int]  # what each column's cells have shown, in one file or in all
 
 
 class Misread(Exception):

@@ -15,6 +15,9 @@ from .source import Source
 DEFAULT_MISSING = (
     *("?", ".", "NA", "N/A", "n/a", "NaN", "nan", "NaT", "NULL", "null", "\\N", "<NA>"),
     *("#N/A", "#NULL!", "#REF!", "#DIV/0!", "#VALUE!", "#NUM!", "#NAME?"),  # SPSS and spreadsheets
+    *("#SPILL!", "#CALC!", "#FIELD!", "#BLOCKED!", "#CONNECT!", "#BUSY!", "#UNKNOWN!", "#ERROR!"),
+    *("#NV", "#WERT!", "#BEZUG!", "#ZAHL!", "#ÜBERLAUF!", "#KALK!"),  # in German
+    *("#VALEUR!", "#NOM?", "#NOMBRE!", "#NUL!", "#N/D", "#¡VALOR!", "#¡REF!", "#¡DIV/0!"),  # French, Spanish
     *(f".{case(letter)}" for letter in "abcdefghijklmnopqrstuvwxyz_" for case in (str.lower, str.upper)),
 )
 PADDING = " \t\n\v\f\0\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
@@ -49,9 +52,14 @@ def missing_markers(source: Source) -> list[str]:
     return ["", *(DEFAULT_MISSING if source.default_missing else ()), *stated]
 
 
+def reads_two_ways(marker: str) -> bool:
+    """As 1,000 does. A number in a TOML file has no comma, and loses a last 0."""
+    return re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3}|\.\d\d0)", marker) is not None
+
+
 def marker_values(markers: tuple[str, ...]) -> list[float]:
-    """The markers that are numbers, so that -9 also matches -9.0."""
-    plain = (marker.replace(",", ".") for marker in markers)
+    """The markers that are surely one number, so that -9 also matches -9.0."""
+    plain = (marker.replace(",", ".") for marker in markers if not reads_two_ways(marker))
     return [float(marker) for marker in plain if re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", marker)]
 
 
@@ -77,18 +85,22 @@ class Sign(IntEnum):
     TRUTH = 1 << 12
     DATE = 1 << 13
     TIME = 1 << 14  # of day, beside a date
-    DAY_FIRST = 1 << 15
-    MONTH_FIRST = 1 << 16
-    EITHER_FIRST = 1 << 17
-    CENTURY = 1 << 18
+    NOT_DMY = 1 << 15
+    NOT_MDY = 1 << 16
+    NOT_YMD = 1 << 17
+    EITHER_FIRST = 1 << 18  # two orders give two dates
+    CENTURY = 1 << 19
+    CENTURY_FIRST = 1 << 20  # if the year comes first
+    RESPELLED = 1 << 21  # an integer such as 1E5 or +1
     # Only in formats that have types.
-    STRING = 1 << 19
-    FLOAT = 1 << 20
-    SINGLE = 1 << 21
-    DECIMAL = 1 << 22
-    DURATION = 1 << 23
+    STRING = 1 << 22
+    FLOAT = 1 << 23
+    SINGLE = 1 << 24
+    DECIMAL = 1 << 25
+    DURATION = 1 << 26
 
 
+NOT_IN = dict(zip(dates.ORDERS, (Sign.NOT_DMY, Sign.NOT_MDY, Sign.NOT_YMD), strict=True))
 MARKED = Sign.POINT | Sign.COMMA | Sign.EITHER_POINT | Sign.EITHER_COMMA
 NUMBERS = MARKED | Sign.PLAIN | Sign.FLOAT | Sign.SINGLE | Sign.DECIMAL
 
@@ -96,24 +108,25 @@ NUMBERS = MARKED | Sign.PLAIN | Sign.FLOAT | Sign.SINGLE | Sign.DECIMAL
 class Spellings:
     """Trimmed cells, and what each could mean."""
 
-    def __init__(self, cells: pa.Array, first_year: int | None = None) -> None:
-        self.cells, self._first_year = cells, first_year
+    def __init__(
+        self, cells: pa.Array, first_year: int | None = None, order: dates.Order | None = None
+    ) -> None:
+        self.cells, self._first_year, self._order = cells, first_year, order
         self._numbers: dict[str, Floats] = {}
 
     @cached_property
     def dates(self) -> dates.Dates:
-        return dates.parse(self.cells, self._first_year)
+        return dates.parse(self.cells, self._first_year, self._order)
 
     @cached_property
     def signs(self) -> Integers:
         signs = np.full(len(self.cells), Sign.WORD, np.int64)
-        day_first, month_first, century = self.dates
-        by_day, by_month = day_first != dates.NO_DATE, month_first != dates.NO_DATE
-        if (dated := by_day | by_month).any():
-            orders = [~by_month, ~by_day, day_first != month_first]
-            order = np.select(orders, [Sign.DAY_FIRST, Sign.MONTH_FIRST, Sign.EITHER_FIRST])
-            timed = np.maximum(day_first, month_first) % dates.DAY > 0
-            signs[dated] = (Sign.DATE | order | Sign.TIME * timed | Sign.CENTURY * century)[dated]
+        moments, century = self.dates
+        real, latest = moments != dates.NO_DATE, moments.max(axis=0)
+        if (dated := real.any(axis=0)).any():
+            shown = np.array([*NOT_IN.values()]) @ ~real | Sign.DATE | Sign.TIME * (latest % dates.DAY > 0)
+            shown |= Sign.EITHER_FIRST * (real & (moments != latest)).any(axis=0)
+            signs[dated] = (shown | Sign.CENTURY * century[0] | Sign.CENTURY_FIRST * century[2])[dated]
         left = np.flatnonzero(matches(self.cells, _NO_MERE_WORD) & ~dated)
         cells = self.cells.take(to_arrow(left))
         for pattern, sign in _KINDS:
@@ -125,8 +138,6 @@ class Spellings:
 
     def numbers(self, mark: str) -> Floats:
         """The nearest doubles, and NaN for a cell that is no number with this decimal mark."""
-        if mark == ".,":
-            return np.asarray(np.fmax(self.numbers("."), self.numbers(",")))
         if mark not in self._numbers:
             readable = matches(self.cells, f"{_NUMBER[mark]}|{_NOT_FINITE}")
             plain = where(self.cells, readable)
@@ -144,7 +155,11 @@ _KINDS = [  # the first that fits
     (r"0[0-9]+\.[0-9]+", Sign.POINT | Sign.PADDED),
     ("-?[0-9]{19,}", Sign.PLAIN | Sign.HUGE),
     ("-?[0-9]{16,}", Sign.PLAIN | Sign.LONG),
-    (f"{_SIGN}(?:[0-9]+(?:[eE][-+]?[0-9]+)?|[1-9][0-9]{{0,2}}(?:[{_SPACERS}][0-9]{{3}})+)", Sign.PLAIN),
+    ("-?[0-9]+", Sign.PLAIN),
+    (
+        f"{_SIGN}(?:[0-9]+(?:[eE][-+]?[0-9]+)?|[1-9][0-9]{{0,2}}(?:[{_SPACERS}][0-9]{{3}})+)",
+        Sign.PLAIN | Sign.RESPELLED,
+    ),
     (_SIGN + "[1-9][0-9]{0,2}[.][0-9]{3}", Sign.EITHER_POINT),
     (_SIGN + "[1-9][0-9]{0,2},[0-9]{3}", Sign.EITHER_COMMA),
     (_NUMBER["."], Sign.POINT),

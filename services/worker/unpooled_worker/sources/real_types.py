@@ -14,7 +14,18 @@ from .notation import Sign
 
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _INTERVAL = np.dtype([("months", "<i4"), ("days", "<i4"), ("nanoseconds", "<i8")])
+_DAYS = -719_162, 2_932_897  # of the years 1 to 9999, from 1970
 types = pa.types
+
+
+def off_calendar(array: pa.Array) -> bool:
+    """Whether a date is outside the years 1 to 9999. Databases write infinity as the largest number."""
+    if not (timed := types.is_timestamp(array.type)) and not types.is_date32(array.type):
+        return False
+    values = to_numpy(array.drop_null().view(pa.int64() if timed else pa.int32()))
+    per_day = 86_400 * _TICKS_A_SECOND[array.type.unit] if timed else 1
+    low, high = max(_DAYS[0] * per_day, 2 - 2**63), min(_DAYS[1] * per_day, 2**63 - 1)
+    return len(values) > 0 and not low <= int(values.min()) <= int(values.max()) < high
 
 
 def simplified(array: pa.Array) -> pa.Array:

@@ -62,7 +62,7 @@ class Source(BaseModel):
     header_rows: Annotated[int, Field(ge=1, le=20, strict=True)] | None = None
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
     sheet: str | None = None
     skip_lines: Count | None = None
     last_line: Count | None = None
