@@ -3,13 +3,16 @@
 from datetime import date, datetime
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading_helpers import describe, save
+from reading_helpers import Loaded, describe, save
 
 from cluster import cluster
 from unpooled import DataError, Event
+from unpooled_worker.sources import Source
+from unpooled_worker.tables.schema import ShardSchema, fit
 
 
 def shards(folder, columns, **stated):
@@ -31,6 +34,8 @@ def shards(folder, columns, **stated):
         (["0420 420", "420 7", [420.0]], {}, "text", {"0420": 1, "420": 3, "7": 1}),
         (["1 2 X", "1.0 2.0"], {"types": {"x": "text"}}, "text", {"1": 2, "2": 2, "X": 1}),
         ([["250", "250.0"], ["250.00"]], {}, "text", {"250": 1, "250.0": 1, "250.00": 1}),
+        ([["250", "250.0"], "250 401"], {}, "text", {"250": 2, "250.0": 1, "401": 1}),
+        ([np.array([0.1], np.float32), "0.1"], {}, "float", {"0.1": 2}),
         (["TRUE False", "1 0 1", [True]], {}, "truth", {"true": 4, "false": 2}),
         (["1 2", [1.0, 3.0], ["2"]], {}, "integer", {"1": 2, "2": 2, "3": 1}),
         (["1 2", [Decimal("1.50")]], {}, "decimal", {"1": 1, "1.5": 1, "2": 1}),
@@ -54,6 +59,22 @@ async def test_what_is_surely_the_same_is_merged(tmp_path, columns, stated, hold
             for level, count in levels.items():
                 assert await data.count(columns="n", where={"x": level}) == count
         assert (await running.data.schema()).holds["x"] == holds
+
+
+@pytest.mark.parametrize(
+    ("columns", "respelled"),
+    [
+        (["038.9 250.0", "250.0"], {1}),
+        (["038.9 250.0", [250.0]], {1}),
+        (["007 1E5", "1E5"], {1}),
+        (["250.00 V45.1 410.10", "250.00 250.0"], {1}),
+        (["<5 12 7", "30"], set()),
+    ],
+)
+def test_codes_that_a_party_read_as_numbers_are_a_fault(tmp_path, columns, respelled):
+    paths = shards(tmp_path, columns)
+    found = fit("ab", [ShardSchema.of(Source.at(path), Loaded(path).table, "", "a") for path in paths])
+    assert 'as "text"' in found.faults[1] and found.respelled == respelled
 
 
 async def test_letter_case_refuses_only_what_it_would_change(tmp_path):

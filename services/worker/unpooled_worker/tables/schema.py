@@ -30,6 +30,7 @@ _NUMBERED = re.compile(r"c\d+")
 _NARROWEST: tuple[ValueType, ...] = (
     *("truth", "integer", "long", "decimal", "single", "float", "date", "timestamp", "duration", "text"),
 )
+_FRACTIONAL = {"decimal", "single", "float"}
 _CALLED = dict.fromkeys(["integer", "long", "decimal", "single", "float"], "numbers") | {
     "date": "dates",
     "timestamp": "dates",
@@ -100,6 +101,7 @@ class Columns:
     digits: dict[int, tuple[int, int]]
     faults: dict[int, str]  # a request that uses such a column fails. SQL can still use one that holds text
     whole: set[int]  # text in which some parties write 1 and others 1.0
+    respelled: set[int]  # text with a fault, where a party's numbers have lost their spelling
     persons: set[int]  # no request uses these, unless it names them
     places: list[NDArray[np.int64]]  # for each party, where each of its columns stands
     holders: NDArray[np.bool_]  # (parties, columns)
@@ -310,6 +312,13 @@ class _Held(NamedTuple):
     def holds(self) -> ValueType:
         return self.schema.holds[self.at]
 
+    @property
+    def respelled(self) -> bool:
+        """It has numbers that, as text, may not be what was written."""
+        return self.holds in _FRACTIONAL or (
+            self.holds == "integer" and "text" not in self.schema.fits[self.at]
+        )
+
     def __str__(self) -> str:
         line = self.schema.lines[self.at]
         return f"{_CALLED.get(self.holds, self.holds)} at {self.party}" + (f" (line {line})" if line else "")
@@ -321,7 +330,10 @@ def _common(parts: list[_Held]) -> ValueType | None:
         return next(iter(held), "nothing")
     for kind in _NARROWEST:
         # Integers are codes only beside text that has numerals too. 0 and 1 are not "no" and "yes".
-        usable = kind != "text" or any(part.at in part.schema.numerals for part in parts)
+        numerals = {part.schema.numerals.get(part.at) for part in parts} - {None}
+        # Where the text has both 250 and 250.0, a float could be either.
+        unclear = "other" in numerals and held & _FRACTIONAL
+        usable = kind != "text" or (numerals and not unclear)
         fitting = (part.holds in (kind, "nothing") or kind in part.schema.fits[part.at] for part in parts)
         if (kind in held or kind == "float") and usable and all(fitting):
             return kind
@@ -334,14 +346,14 @@ def _types(
     names: list[str],
     places: list[NDArray[np.int64]],
     faults: dict[int, str],
-) -> tuple[list[ColumnType], list[ValueType], dict[int, tuple[int, int]], dict[int, str], set[int]]:
+) -> tuple[list[ColumnType], list[ValueType], dict[int, tuple[int, int]], dict[int, str], set[int], set[int]]:
     columns: list[list[_Held]] = [[] for _ in names]
     for party, schema, own in zip(parties, schemas, places, strict=True):
         for at, place in enumerate(own.tolist()):
             columns[place].append(_Held(party, schema, at))
     types: list[ColumnType] = []
     holds: list[ValueType] = []
-    digits, whole = dict[int, tuple[int, int]](), set[int]()
+    digits, whole, respelled = dict[int, tuple[int, int]](), set[int](), set[int]()
     for place, (name, parts) in enumerate(zip(names, columns, strict=True)):
         kind, stated = _common(parts), {said: p.party for p in parts if (said := p.schema.declared[p.at])}
         if place in faults:
@@ -354,6 +366,7 @@ def _types(
                 f"the column {name!r} holds {' but '.join(map(str, sides.values()))}",
             )
             faults[place] += '; if these are codes, state the column\'s type as "text" at each party'
+            faults[place] += ', and if numbers, as "scale"' * any(p.at in p.schema.numerals for p in parts)
         elif len(stated) > 1:
             faults[place] = (
                 f"the column {name!r} is declared {' but '.join(map(' at '.join, stated.items()))}"
@@ -371,8 +384,10 @@ def _types(
                 p.schema.numerals.get(p.at, "1" * (p.holds not in ("text", "nothing"))) for p in parts
             }
             whole |= {place} if numerals - {""} == {"1", "1.0"} else set()
+        if place in faults and kind == "text" and any(part.respelled for part in parts):
+            respelled.add(place)
         holds.append(kind)
         usual: ColumnType = "nominal" if kind in LABELLED and place not in faults else "scale"
         types.append(next(iter(stated), usual))
         types[-1] = "date" if types[-1] == "scale" and kind in DATED else types[-1]
-    return types, holds, digits, faults, whole
+    return types, holds, digits, faults, whole, respelled

@@ -72,7 +72,9 @@ def conformed(
             labels = [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]
         if labels and place in folded:
             labels = [*map(str.lower, labels)]
-        retyped = column.holds not in (holds, "nothing") and (column.labelled or holds in LABELLED)
+        retyped = column.holds not in (holds, "nothing") and (
+            column.labelled or holds in LABELLED or column.holds == "single"
+        )
         if place not in columns.faults and (retyped or labels != column.labels):
             changes[at] = holds, labels
     if not changes:
