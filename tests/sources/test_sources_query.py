@@ -1,6 +1,7 @@
 """A party's own query over its files."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from reading_helpers import describe, save
@@ -8,6 +9,8 @@ from reading_helpers import describe, save
 from cluster import cluster
 from unpooled import DataError
 from unpooled_worker.cli.inspection import inspect
+from unpooled_worker.sources import Source
+from unpooled_worker.tables.survey import survey
 
 PATIENTS = "Nr;Geboren;Aufnahme;Geschlecht;CRP;Glukose\n"
 PATIENTS += "1;31.01.1950;30.01.2020;w;<5;90,0\n2;01.06.1980;01.06.2020;m;12;180,0\n"
@@ -43,6 +46,27 @@ async def test_it_joins_files_and_follows_each(tmp_path, other):
 
 
 @pytest.mark.parametrize(
+    ("query", "faulty"),
+    [
+        ("select id, adm, w from source", ["adm"]),
+        ("select * rename (adm as admitted) from source", ["admitted"]),
+        ("select id, columns('ad.*') as admitted from source", ["admitted"]),
+        ("select a, b is null as c from source t(a, b)", ["c"]),
+        ("select count(*) as n from source", []),
+        ("select distinct * from source", None),
+        ("select id from source join 'data.csv' using (id, adm)", None),
+        ("select id, year(adm) from source", None),
+    ],
+)
+def test_what_depends_on_a_faulty_column_has_its_fault(tmp_path, query, faulty):
+    (tmp_path / "source").mkdir()  # a plain name is `path` all the same
+    source = Source.at(describe(save(tmp_path, "id,adm,w\n1,01/02/2024,5\n1,03/04/2024,5\n"), query=query))
+    with pytest.raises(DataError, match="date_order") if faulty is None else nullcontext():
+        columns = survey(source, 1, lambda _: None)["columns"]
+        assert [name for name, column in columns.items() if "date_order" in column.get("fault", "")] == faulty
+
+
+@pytest.mark.parametrize(
     ("stated", "said"),
     [
         ({"query": "select crp::double from data"}, "its query failed"),
@@ -52,6 +76,8 @@ async def test_it_joins_files_and_follows_each(tmp_path, other):
         ({"query": "select * from data, labs"}, "the table 'labs' is not `path`"),
         ({"query": "select * from 'gone.csv'"}, "gone.csv: no such file"),
         ({"query": "select nr from data", "leave_out": ["nmae"]}, "have a column 'nmae'"),
+        ({"query": "select nr id from data", "column_missing": {"id": [9]}}, "names the column 'id'"),
+        ({"query": "select 'infinity'::date d"}, "a date is infinite"),
         ({"query": "select nr from data", "person": "id"}, "person names the column 'id'"),
         ({"query": "select nullif(nr, 2) nr from data", "person": "nr"}, "row 2: the person's id is missing"),
     ],

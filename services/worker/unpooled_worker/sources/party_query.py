@@ -32,12 +32,15 @@ def party_query(source: Source) -> PartyQuery:
     for table in tables(tree):
         name = ".".join(table["qualified_name"]["path"])
         path = Path(os.path.abspath(source.folder / os.path.expanduser(name)))
+        in_quotes = source.query.encode()[table.get("query_location", 0)] in b"'\""
         if path.suffix.lower() == ".toml" and path.is_file():
             if (named := Source.at(path, source.split)).query:
                 raise DataError(f"{where}: {path.name} has a query of its own")
             named = named.model_copy(update={"person": None})
-        elif path == source.path or not (glob.has_magic(name) or path.exists() or path.suffix):
-            own.add(name.lower())
+        elif path == source.path or not (
+            glob.has_magic(name) or (in_quotes and path.exists()) or path.suffix
+        ):
+            own |= {name.lower()} if path != source.path else set()
             named = plain
         else:
             named = others.model_copy(update={"path": path})

@@ -1,5 +1,6 @@
 """Runs a party's own query over its files. They are read as any source is, and then streamed to DuckDB."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from unpooled.protocol.errors import DataError
-from unpooled.protocol.syntax import as_sql, every
+from unpooled.protocol.syntax import as_sql, every, quoted
 from unpooled_worker.sources import Column, Contents, Source, read
 from unpooled_worker.sources.blocks import Decoder, arrow_type
 from unpooled_worker.sources.dense import DenseTable
@@ -31,15 +32,28 @@ from .shard import MANIFEST, Shard, storing
 _BATCH_VALUES = 2**18
 _BYTES_A_PAGE_VALUE = 128  # half of the worker's memory
 _LEAST_MEMORY = 128 << 20
+_FAULTY = "__faulty{}_"
 
 
 class _Pages:
-    """DuckDB may scan it more than once."""
+    """DuckDB may scan it more than once.
 
-    def __init__(self, shard: Shard, progress: Callable[[], None]) -> None:
-        columns, self._shard, self._progress = shard.table.columns, shard, progress
-        self._decoders = [Decoder(column, arrow_type(column.holds, column.digits)) for column in columns]
-        self._schema = pa.schema([(c.name, d.type) for c, d in zip(columns, self._decoders, strict=True)])
+    A column that a fault has left without values gets a name that shows in a query's plan.
+    """
+
+    def __init__(self, shard: Shard, first: int, progress: Callable[[], None]) -> None:
+        self._shard, self._progress = shard, progress
+        # A query that only counts rows is planned as reading the first column.
+        names, self._decoders = ["__row"], [Decoder(Column("", 0, "nothing"), pa.bool_())]
+        for at, column in enumerate(shard.table.columns, first):
+            lost = _is_lost(column)
+            names.append(_FAULTY.format(at) if lost else f"c{at}")
+            self._decoders.append(
+                Decoder(column, arrow_type("text" if lost else column.holds, column.digits))
+            )
+        self._schema = pa.schema([(name, d.type) for name, d in zip(names, self._decoders, strict=True)])
+        pairs = zip(names[1:], shard.table.columns, strict=True)
+        self.selection = ", ".join(f"{name} as {quoted(column.name)}" for name, column in pairs)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         for page in self._shard.pages.each(lambda *_: self._progress()):
@@ -51,6 +65,35 @@ class _Pages:
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
+
+
+def _is_lost(column: Column) -> bool:
+    return bool(column.fault) and column.holds == "nothing"
+
+
+def _faults(
+    connection: duckdb.DuckDBPyConnection, sql: str, width: int, inputs: list[Column]
+) -> dict[int, DataError]:
+    """By place, those of the result's columns that depend on a lost one. If its rows do, that is raised.
+
+    DuckDB's plan reads only the columns that matter, however the query refers to them.
+    """
+    result = f"({sql}) result({', '.join(f'c{at}' for at in range(width))})"
+
+    def fault(selection: str) -> DataError | None:
+        plan = connection.execute(f"explain (format json) select {selection} from {result}").fetchall()
+        found = re.search(_FAULTY.format(r"(\d+)"), str(plan))
+        return DataError((lost := inputs[int(found[1])]).fault, lost.private) if found else None
+
+    def among(places: range) -> dict[int, DataError]:
+        if not (error := fault(", ".join(f"c{at}" for at in places))):
+            return {}
+        half = len(places) // 2
+        return among(places[:half]) | among(places[half:]) if half else {places[0]: error}
+
+    if error := fault("count(*)"):
+        raise error
+    return among(range(width))
 
 
 def harmonised(
@@ -80,30 +123,38 @@ def harmonised(
             fill = partial(read, files, block_values=page_values, threads=threads, progress=progress)
             write(own / MANIFEST, write_pages(own, threads, fill))
             shard = Shard.open(files, own, Engine(1))
-            connection.register(name, _Pages(shard, lambda: progress(1)))
+            connection.register(f"{name}_pages", pages := _Pages(shard, len(inputs), lambda: progress(1)))
+            connection.execute(f"create temp view {name} as select {pages.selection} from {name}_pages")
             inputs, notes = inputs + shard.table.columns, shard.table.notes | notes
         nodes = [*every(query.tree)]
         named = {name_key(node["column_names"][-1]) for node in nodes if "column_names" in node}
-        for column in inputs:
-            if column.fault and column.holds == "nothing" and name_key(column.name) in named:
-                raise DataError(column.fault, column.private)
+        lost = [column for column in inputs if _is_lost(column)]
 
-        def quietly(action: Callable[[], pa.RecordBatch]) -> pa.RecordBatch:
+        def quietly[T](action: Callable[[], T]) -> T:
             try:
                 return action()
             except (duckdb.Error, pa.ArrowException, OSError) as error:
+                for column in lost if isinstance(error, duckdb.BinderException) else ():
+                    if name_key(column.name) in named:  # it lacks the type that the query expects
+                        raise DataError(column.fault, column.private) from None
                 cause = "its query failed; `unpooled inspect` shows the party why"
                 raise DataError(
                     f"{source.path.name}: {cause}", str(error).partition("\nLINE ")[0][:500]
                 ) from None
 
-        result = quietly(lambda: connection.sql(f"select * from ({as_sql(query.tree)})"))
+        sql = as_sql(query.tree)
+        result = quietly(lambda: connection.sql(f"select * from ({sql})"))
+        faults = quietly(lambda: _faults(connection, sql, len(result.columns), inputs)) if lost else {}
         stream = quietly(lambda: result.to_arrow_reader(max(_BATCH_VALUES // len(result.columns), 128)))
         names, there = stream.schema.names, {name_key(column.name) for column in inputs}
         outputs = set(map(name_key, names))
         for name in (*source.types, *source.leave_out):
             if name_key(name) not in there | outputs:
                 raise DataError(f"{source.path.name}: neither its files nor its query have a column {name!r}")
+        for name in source.column_missing:
+            if name_key(name) not in there:
+                cause = f"column_missing names the column {name!r}, which the query's files do not have"
+                raise DataError(f"{source.path.name}: {cause}")
         # "text" says how a file's cells are read, and the query may have made numbers of them since.
         types = {
             n: t
@@ -116,19 +167,23 @@ def harmonised(
         kept = table.begin(
             Job(stated, source.path, page_values, threads, progress, notes, "row"), names, len(names)
         )
+        for at in faults.keys() & kept:
+            if source.person and name_key(names[at]) == name_key(source.person):
+                raise faults[at]
+            table.refuse(names[at], faults[at])
         while (batch := quietly(lambda: next(stream, None))) is not None:
             table.add(batch.select(kept), np.arange(batch.num_rows) + table.rows + 1)
             progress(1)
     contents = table.finish(
         notes | {"query": f"over {', '.join(t.path.name for t in query.tables.values())}"}
     )
-    # A column with a fault keeps it, unless the query gives that name to something else.
+    # Text with a fault keeps it, unless the query gives that name to something else.
     made = {
         name_key(node.get("alias") or node.get("key", ""))
         for node in nodes
         if isinstance(node.get("key", ""), str)
     }
-    faulty = {name_key(column.name): column for column in inputs if column.fault}
+    faulty = {name_key(column.name): column for column in inputs if column.fault and not _is_lost(column)}
     columns = [
         replace(column, fault=was.fault, private=was.private)
         if (was := faulty.get(key := name_key(column.name))) and key not in made
