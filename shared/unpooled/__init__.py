@@ -2,6 +2,7 @@
 
 from unpooled.protocol.errors import (
     AccessError,
+    ApprovalError,
     CollinearityError,
     ConvergenceError,
     DataError,
@@ -15,6 +16,7 @@ from unpooled.protocol.errors import (
     SeparationError,
     SettingsError,
     StorageError,
+    StudyError,
     UnpooledError,
     UsageError,
 )
@@ -35,10 +37,13 @@ lazy from unpooled.client.dataset import Dataset
 lazy from unpooled.client.federation import Federation, connect
 lazy from unpooled.client.local import local
 lazy from unpooled.protocol.terms import PARTY, Bins, Event, Range
+lazy from unpooled.study.file import Study
+lazy from unpooled.study.results import StudyResults
 
 __all__ = [
     "PARTY",
     "AccessError",
+    "ApprovalError",
     "Bins",
     "BoostedTrees",
     "CohortFlow",
@@ -67,6 +72,9 @@ __all__ = [
     "SeparationError",
     "SettingsError",
     "StorageError",
+    "Study",
+    "StudyError",
+    "StudyResults",
     "Table1",
     "UnpooledError",
     "UsageError",

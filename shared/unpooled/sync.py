@@ -15,6 +15,7 @@ from unpooled.bridge import LoopThread
 from unpooled.client import federation
 from unpooled.client import local as local_federation
 from unpooled.client.dataset import Dataset
+from unpooled.client.studies import Studies
 from unpooled.protocol.errors import UnpooledError, UsageError
 
 
@@ -39,7 +40,7 @@ def _end(bridge: LoopThread, stack: AsyncExitStack) -> None:
 
 
 class Blocking:
-    """Stands for a `Dataset`, or for a `Federation`."""
+    """Stands for a `Dataset`, a `Federation` or its `studies`."""
 
     def __init__(self, target: Any, session: _Session) -> None:
         self._target, self._session = target, session
@@ -64,7 +65,7 @@ class Blocking:
     def _wrapped(self, value: Any) -> Any:
         if isinstance(value, federation.Federation):
             return BlockingFederation(value, self._session)
-        return Blocking(value, self._session) if isinstance(value, Dataset) else value
+        return Blocking(value, self._session) if isinstance(value, Dataset | Studies) else value
 
     def __dir__(self) -> list[str]:
         return [name for name in {*dir(self._target), *dir(type(self))} if not name.startswith("_")]

@@ -15,7 +15,7 @@ import pytest
 
 import unpooled
 from harness import TRACKER, serving, started
-from unpooled.client.local import party_names
+from unpooled.client.launching import party_names
 
 UNPOOLED = [sys.executable, "-m", "unpooled"]
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from cluster import cluster
-from unpooled_worker.cli.commands import audit
+from unpooled_worker.cli.audit import audit
 
 FIRST = Path(__file__).parent / "version_1"
 

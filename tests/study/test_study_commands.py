@@ -14,7 +14,7 @@ from study_helpers import bits, dealt
 
 from cluster import cluster
 from unpooled import Bins, Event, Range, UsageError
-from unpooled.cli.spellings import conditions, variable, variables
+from unpooled.protocol.spellings import conditions, variable, variables
 
 
 def test_the_grammar_parses_to_the_sdks_types():

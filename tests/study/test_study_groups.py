@@ -12,7 +12,7 @@ from study_helpers import bits, dealt, libsvm
 
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
-from unpooled.cli.spellings import conditions, variable
+from unpooled.protocol.spellings import conditions, variable
 from unpooled_worker.storage.scratch import scratch
 
 

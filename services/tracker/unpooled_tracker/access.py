@@ -17,6 +17,9 @@ class Access:
     def member(self, connection: Connection) -> Member | None:
         return self._trust.member(connection.certificate or b"") if self._trust else None
 
+    def is_revoked(self, certificate: bytes) -> bool:
+        return bool(self._trust and self._trust.is_revoked(certificate))
+
     def require(self, connection: Connection, action: str, *roles: str | None) -> Member | None:
         member = self.member(connection)
         if member and member.role not in roles:

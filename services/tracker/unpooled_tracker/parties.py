@@ -1,7 +1,7 @@
 """The connected workers, and the streams on which each takes one request at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -53,7 +53,9 @@ class Party:
 class Parties:
     def __init__(self, settings: TrackerSettings, access: Access, metrics: Metrics) -> None:
         self._settings, self._access, self._metrics = settings, access, metrics
-        self._roster = Roster(settings.world_size)
+        self._roster = Roster(settings.world_size, settings.uses_tls)
+        self._certificates: dict[int, bytes] = {}  # of those that have left
+        self.on_join: Callable[[str], None] = lambda _: None
         self._by_rank: dict[int, Party] = {}
         self._changed = asyncio.Event()
         self._waiting = 0
@@ -75,6 +77,7 @@ class Parties:
         await self._make_room(name, self._roster.claim(name, wanted, hello.last_rank))
         name, rank = self._roster.connect(name, self._roster.claim(name, wanted, hello.last_rank))
         party = self._by_rank[rank] = Party(name, rank, hello, pipe.connection)
+        self._certificates.pop(rank, None)
         self._metrics.parties.inc()
         self._notify()
         log("party joined", party=name, rank=rank)
@@ -84,10 +87,12 @@ class Parties:
             await link.send(
                 Welcome(rank=rank, world_size=self._roster.world_size, patience=patience, party=name)
             )
+            self.on_join(name)
             draining = await link.receive_or_end() is not None
         finally:
             del self._by_rank[rank]
             self._roster.leave(rank)
+            self._certificates[rank] = pipe.connection.certificate or b""
             self._metrics.parties.dec()
             self._notify()
             reason = "it is stopping" if draining else str(pipe.error())
@@ -121,10 +126,31 @@ class Parties:
             with suppress(ValueError):
                 party.idle.remove(stream)
 
+    def is_connected(self, name: str) -> bool:
+        return self._roster.rank_of(name) in self._by_rank
+
+    def _members(self) -> list[int]:
+        self._roster.revoked = {
+            rank for rank, der in self._certificates.items() if self._access.is_revoked(der)
+        }
+        return self._roster.members()
+
+    def _wanted(self, names: Sequence[str] | None) -> tuple[list[int], list[str]]:
+        """Their ranks, and the names that no party has had."""
+        if names is None:
+            return self._members(), []
+        ranks = {name: self._roster.rank_of(name) for name in names}
+        known = sorted(rank for rank in ranks.values() if rank is not None)
+        if revoked := sorted({*known} - {*self._members()}):
+            raise AccessError(f"the certificate of {self._roster.describe(revoked)} is revoked")
+        return known, [name for name, rank in ranks.items() if rank is None]
+
     @asynccontextmanager
-    async def streams(self, timeout: float | None, report: Report) -> AsyncIterator[list[RequestStream]]:
+    async def streams(
+        self, names: Sequence[str] | None, timeout: float | None, report: Report
+    ) -> AsyncIterator[list[RequestStream]]:
         """One at each party. A failure ends them all, so that no round of it is left over."""
-        streams = [party.idle.pop() for party in await self._gather(timeout, report, streams=True)]
+        streams = [party.idle.pop() for party in await self._gather(names, timeout, report, streams=True)]
         for stream in streams:
             stream.party.working += 1
         try:
@@ -142,8 +168,10 @@ class Parties:
                 stream.party.working -= 1
             self._notify()
 
-    async def _gather(self, timeout: float | None, report: Report, streams: bool) -> list[Party]:
-        """Wait until every party is there and, with `streams`, has one free."""
+    async def _gather(
+        self, names: Sequence[str] | None, timeout: float | None, report: Report, streams: bool
+    ) -> list[Party]:
+        """Wait until each of them, or every member, is there and, with `streams`, has one free."""
         if self._waiting >= MAX_WAITING:
             raise LimitError(f"{MAX_WAITING} requests are already waiting at the tracker")
         loop, timeout = asyncio.get_running_loop(), timeout or self._settings.timeout
@@ -151,11 +179,14 @@ class Parties:
         self._waiting += 1
         try:
             while True:
-                missing = self._roster.missing()
-                busy = sorted(party.rank for party in self._by_rank.values() if streams and not party.idle)
-                if not missing and not busy:
-                    return [self._by_rank[rank] for rank in range(self._roster.world_size)]
-                late = self._roster.describe((missing or busy)[:20])
+                ranks, unknown = self._wanted(names)
+                absent = [rank for rank in ranks if rank not in self._by_rank]
+                parties = [self._by_rank[rank] for rank in ranks if rank in self._by_rank]
+                busy = [party.rank for party in parties if streams and not party.idle]
+                if not (missing := absent or unknown or not ranks) and not busy:
+                    return parties
+                late = self._roster.describe((absent if missing else busy)[:20])
+                late = ", ".join(filter(None, [late, *unknown[:20]])) or "every party"
                 limit = timeout or (ABSENT_SECONDS if missing else BUSY_SECONDS)
                 if loop.time() - start >= limit:
                     state = "missing" if missing else "too busy"
@@ -175,9 +206,9 @@ class Parties:
         link = Link(pipe)
         asked = await link.opening(AskStatus)
         if asked.wait:
-            await self._gather(asked.timeout, link.send, streams=False)
-        parties = [self._status(rank) for rank in range(self._roster.world_size)]
-        await link.send(Status(version=VERSION, world_size=len(parties), parties=parties))
+            await self._gather(asked.parties, asked.timeout, link.send, streams=False)
+        parties = [self._status(rank) for rank in self._members()]
+        await link.send(Status(version=VERSION, world_size=self._roster.world_size, parties=parties))
 
     def _status(self, rank: int) -> PartyStatus:
         if (party := self._by_rank.get(rank)) is None:

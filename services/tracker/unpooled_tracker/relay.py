@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from unpooled.protocol.errors import DeadlineError, LinkError, PeerError, UnpooledError, by_name
@@ -10,9 +11,10 @@ from unpooled.protocol.messages import CHUNK_BYTES, Answer, Ask, Call, Failure, 
 from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
 from unpooled.transport.http2 import Pipe
-from unpooled.transport.link import Link, checked, encode
+from unpooled.transport.link import Link, checked
 from unpooled_tracker.access import Access
 from unpooled_tracker.collect import NEAR_SECONDS, how_it_ended
+from unpooled_tracker.mailbox import Mailbox
 from unpooled_tracker.meeting import Meeting
 from unpooled_tracker.metrics import Metrics
 from unpooled_tracker.parties import Parties, RequestStream
@@ -24,6 +26,8 @@ class Relay:
     def __init__(self, settings: TrackerSettings, access: Access, metrics: Metrics, parties: Parties) -> None:
         self._settings, self._access, self._metrics, self._parties = settings, access, metrics, parties
         self._running = 0
+        self._mailbox, self._deliveries = Mailbox(), set[asyncio.Task[None]]()
+        parties.on_join = self._deliver_soon
         self.draining = False
         metrics.running.set_function(lambda: self._running)
 
@@ -46,17 +50,37 @@ class Relay:
         member = self._access.require(pipe.connection, "ask for an analysis", "analyst")
         return member.name if member else None
 
+    def _deliver_soon(self, party: str) -> None:
+        if self._mailbox.waiting_for(party):
+            self._deliveries.add(task := asyncio.create_task(self._deliver(party)))
+            task.add_done_callback(self._deliveries.discard)
+
+    async def _deliver(self, party: str) -> None:
+        for request in self._mailbox.waiting_for(party):
+            order = Order(id=secrets.token_hex(8), request=request)
+            try:
+                async with self._parties.streams([party], None, _unheard) as streams:
+                    await _Relayed(order, _unheard, streams, None, self._metrics).compute()
+            except PeerError, DeadlineError, LinkError:
+                return  # it has left again
+            except UnpooledError:
+                pass  # the party's log says why it refused
+            self._mailbox.delivered(request)
+
     async def _answer(self, ask: Ask, analyst: Link, name: str | None) -> None:
         self._access.check_terms(ask.protocol)
         order = Order(id=secrets.token_hex(8), request=ask.request)
+        if ask.subject is not None and ask.parties and not self._parties.is_connected(ask.parties[0]):
+            if ask.subject:
+                self._mailbox.post(ask.parties[0], name, ask.subject, ask.request)
+            return await analyst.send(Answer(id=order.id, parties=[], sizes=[], rounds=0, bytes_by_party=[]))
         start, outcome, reason = time.monotonic(), "cancelled", None
         try:
-            async with self._parties.streams(ask.timeout, analyst.send) as streams:
+            async with self._parties.streams(ask.parties, ask.timeout, analyst.send) as streams:
                 if self.draining:  # the analyst asks again once the connection has closed
                     await asyncio.shield(analyst.pipe.broken)
-                await self._run(
-                    _Relayed(order, analyst, streams, ask.timeout or self._settings.timeout, self._metrics)
-                )
+                timeout = ask.timeout or self._settings.timeout
+                await self._run(_Relayed(order, analyst.send, streams, timeout, self._metrics))
             outcome = "answered"
         except UnpooledError as error:
             outcome = type(error).__name__
@@ -82,16 +106,20 @@ class Relay:
             self._running -= 1
 
 
+async def _unheard(*_: object) -> None:
+    """In place of an analyst who has long gone."""
+
+
 class _Relayed:
     def __init__(
         self,
         order: Order,
-        analyst: Link,
+        tell: Callable[..., Awaitable[None]],
         streams: list[RequestStream],
         timeout: float | None,
         metrics: Metrics,
     ) -> None:
-        self._order, self._analyst, self._streams, self._metrics = order, analyst, streams, metrics
+        self._order, self._tell, self._streams, self._metrics = order, tell, streams, metrics
         self._patience = timeout or BUSY_SECONDS
         self._names = [stream.party.name for stream in streams]
         self._meeting = Meeting(Run(len(streams), self._names))
@@ -102,7 +130,7 @@ class _Relayed:
 
     async def run(self) -> None:
         before = [stream.link.pipe.bytes_moved for stream in self._streams]
-        parts = await self._compute()
+        parts = await self.compute()
         # Nothing goes out until every party has passed its gate.
         answer = Answer(
             id=self._order.id,
@@ -117,8 +145,8 @@ class _Relayed:
         try:
             async with asyncio.timeout(self._patience):
                 if sum(answer.sizes) <= CHUNK_BYTES:
-                    return await self._analyst.send(answer, *(chunk for _, chunk in parts))
-                await self._analyst.send(answer)
+                    return await self._tell(answer, *(chunk for _, chunk in parts))
+                await self._tell(answer)
                 for stream, (part, chunk) in zip(self._streams, parts, strict=True):
                     await self._forward(stream, part, chunk)
         except TimeoutError:
@@ -127,19 +155,22 @@ class _Relayed:
     async def _forward(self, stream: RequestStream, part: Part, chunk: memoryview) -> None:
         left = part.size
         while left > 0:
-            await self._analyst.send(b"", chunk)
+            await self._tell(b"", chunk)
             if left := left - len(chunk):
                 try:
                     chunk = (await stream.link.receive())[1]
                 except LinkError:
                     raise self._lost(stream) from None
 
-    async def _compute(self) -> list[tuple[Part, memoryview]]:
+    async def compute(self) -> list[tuple[Part, memoryview]]:
         near = all(stream.link.pipe.connection.distance < NEAR_SECONDS for stream in self._streams)
         for stream in self._streams:
             stream.link.near = near
-        order = encode(self._order.model_copy(update={"near": near}))
-        tasks = [asyncio.create_task(self._attend(stream, order)) for stream in self._streams]
+        terms = {"near": near, "world_size": len(self._streams)}
+        tasks = [
+            asyncio.create_task(self._attend(stream, self._order.model_copy(update=terms | {"rank": rank})))
+            for rank, stream in enumerate(self._streams)
+        ]
         finished = asyncio.gather(*tasks)
         watched: list[asyncio.Future[Any]] = [finished, *(s.link.pipe.broken for s in self._streams)]
         try:
@@ -160,8 +191,8 @@ class _Relayed:
                 task.cancel()
             finished.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _attend(self, stream: RequestStream, order: bytes) -> tuple[Part, memoryview]:
-        rank = stream.party.rank
+    async def _attend(self, stream: RequestStream, order: Order) -> tuple[Part, memoryview]:
+        rank = order.rank
         await stream.link.send(order)
         while True:
             head, chunk = await stream.link.receive()
@@ -171,7 +202,7 @@ class _Relayed:
                 self._metrics.count_call("worker", head)
             elif isinstance(head, Progress):
                 async with self._telling:
-                    await self._analyst.send(head)
+                    await self._tell(head)
             elif isinstance(head, Failure):
                 raise by_name(head.error, head.message)
             else:
@@ -179,4 +210,6 @@ class _Relayed:
                 return checked(head, Part), chunk
 
     def _lost(self, stream: RequestStream) -> PeerError:
-        return PeerError(f"{self._meeting.run.name([stream.party.rank])} {how_it_ended(stream.link.pipe)}")
+        return PeerError(
+            f"{self._meeting.run.name([self._streams.index(stream)])} {how_it_ended(stream.link.pipe)}"
+        )

@@ -15,6 +15,8 @@ from unpooled.protocol.figures import Figures
 from unpooled.protocol.terms import Term
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.storage.shard import Pages
+from unpooled_worker.tables.coding import Coder
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
@@ -70,6 +72,7 @@ class Estimates:
     joint: bool = False  # they come from one fit, so each tells of the others
     parameters: int = 0  # that are fitted to the rows and shown
     terms: int = 0  # the first so many values are followed by their standard errors
+    factors: Sequence[tuple[int, Coder]] = ()  # the categorical variables, each with its slot
 
 
 def least_count(*counts: Integers | int, axis: int | None = None) -> Integers:
@@ -87,8 +90,11 @@ class Release(Protocol):
     def people(self, rows: Rows, counted: Figures) -> Figures | None:
         """Behind rows whose number was released as `counted`. None where each row is a person."""
 
-    def flow(self, rows: Integers, people: Integers) -> Figures:
+    def flow(self, rows: Integers, people: Integers, pages: Sequence[Pages]) -> Figures:
         """For sets that each lie in the one before: the people in each, those that it lost, and its rows."""
+
+    def overview(self, table: Table) -> Summaries | None:
+        """Each whole column's figures, if there are any to give."""
 
     def summaries(self, table: Table, wanted: Wanted) -> Summaries: ...
 

@@ -74,9 +74,9 @@ class Page:
 
     def subset(self, slots: Integers, kept: Flags) -> Arrays:
         """A column page's arrays for only these slots and rows."""
-        arrays: Arrays = {
-            name: self.arrays[name][kept] for name in ("keys", "persons") if name in self.arrays
-        }
+        arrays: Arrays = {"keys": self.arrays["keys"][kept]} if "keys" in self.arrays else {}
+        if arrays or "persons" in self.arrays:
+            arrays["persons"] = self.persons[kept]
         if not self.sparse:
             there = np.less(*self.bounds(slots))
             values = arrays["values"] = np.zeros((len(slots), np.count_nonzero(kept)))

@@ -21,6 +21,7 @@ _PARTS = {"sum": 2, "mean": 2, "sumsq": 3, "var": 3, "std": 3}
 
 class Aggregate(Request[Summaries, Values | Scalar | Groups[Values] | Groups[Scalar]]):
     kind, reply = "aggregate", Summaries
+    lets_out = "One figure for each column and group."
 
     statistic: Statistic
     axis: Literal[0] | None = None

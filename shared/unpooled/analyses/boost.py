@@ -131,6 +131,11 @@ class Boost(Request[Ensemble, BoostedTrees]):
     """Train boosted trees. The parameters have XGBoost's names and defaults; `columns` are the features."""
 
     kind, reply = "boost", Ensemble
+    lets_out = (
+        "A model: each tree's splits and leaf values, and a score for each round. Trees can memorise "
+        "small groups: who holds the model may tell whether someone like a given person was among the"
+        " rows."
+    )
     attempts = 6  # asking again waits for a lost party, and all go on from their checkpoints
     aliases: ClassVar = {
         "eta": "learning_rate",

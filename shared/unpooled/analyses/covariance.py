@@ -64,6 +64,7 @@ class Covariance(Request[Pairs, Matrix]):
     """Compute the covariance of each pair of numeric columns, over the rows that have both."""
 
     kind, reply = "covariance", Pairs
+    lets_out = "For each pair of columns, one figure and its number of rows."
 
     _: KW_ONLY
     columns: Columns = None

@@ -103,6 +103,7 @@ class Crosstab(Request[Summaries, CrossTable]):
     """Count the rows with each pair of levels, and test for independence."""
 
     kind, reply = "crosstab", Summaries
+    lets_out = "The levels of two columns, and the count of each pair of levels."
 
     row: Annotated[
         OneVariable, Field(description="A column, an event such as num>0, or bins such as age:40,60.")

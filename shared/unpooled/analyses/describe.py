@@ -160,6 +160,7 @@ class Describe(Request[Summaries, Description | Groups[Description]]):
     """Summarise every column. Text is counted by level. JSON and CSV have more figures than the table."""
 
     kind, reply = "describe", Summaries
+    lets_out = "For each column and group: counts, moments and quantiles, or its levels with their counts."
 
     _: KW_ONLY
     nominal: Nominal = ()

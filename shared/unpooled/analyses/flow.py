@@ -1,5 +1,6 @@
 """How many people each of a cohort's filters leaves."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from unpooled.protocol.figures import Figures, cell_of, marked
@@ -38,6 +39,10 @@ class Flow(Request[FlowReply, CohortFlow]):
     """Count the people and rows that each successive filter leaves, for a paper's diagram."""
 
     kind, reply = "flow", FlowReply
+    lets_out = "How many people and rows are left after each step."
+
+    _: KW_ONLY
+    from_dataset: bool = False  # start before the view's query, if that only takes people away
 
     @property
     def permission(self) -> str:

@@ -9,12 +9,14 @@ from pydantic import Field
 lazy from scipy import special
 
 from unpooled.analyses.summaries import sizes_of
+from unpooled.protocol.errors import PolicyError
 from unpooled.protocol.figures import Cell, Figures, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered, Reply
-from unpooled.protocol.requests import Nominal, OneVariable, Request, Spelling, held_as, terms_of
+from unpooled.protocol.requests import Nominal, OneVariable, Request, Spelling, held_as, held_terms, terms_of
 from unpooled.protocol.terms import ColumnName, Label, Variables, as_label, written
 from unpooled.render.grid import Grid, p_value, rows_from, text_of
 from unpooled.render.result import Result
+lazy from unpooled.analyses.predictors import as_number, has_level
 
 Family = Literal["gaussian", "binomial", "poisson"]
 MAX_PARAMETERS = 128
@@ -30,6 +32,8 @@ class Fitted(Reply):
     coefficients: Figures  # the estimates, their standard errors and their test statistics
     fit: Figures  # the deviance, the null deviance and the log-likelihood
     iterations: int
+    # After the intercept: each term's predictor, by its place in the request, and its level if it has one.
+    levels: list[tuple[int, Label | None]] = Field(default_factory=list)
 
 
 class Regression(Result):
@@ -40,8 +44,10 @@ class Regression(Result):
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, answer: Answered[Fitted], family: Family, confidence: float) -> None:
-        reply, self.parties, self.family, self.confidence = answer.reply, answer.parties, family, confidence
+    def __init__(self, answer: Answered[Fitted], request: Glm) -> None:
+        reply, self.parties = answer.reply, answer.parties
+        self.family, self.confidence = family, confidence = request.family, request.confidence
+        self._predictors, self._levels = held_terms(request.predictors), reply.levels
         self.outcome, self.reference, self.iterations = reply.outcome, reply.reference, reply.iterations
         (rows, incomplete), (deviance, null, likelihood) = reply.rows.cells(int), reply.fit.cells()
         df, aic = reply.rows.values[0] - len(reply.terms), 2 * (len(reply.terms) - reply.fit.values[2])
@@ -93,6 +99,42 @@ class Regression(Result):
     def __getitem__(self, term: str) -> dict[str, Any]:
         return self.coefficients[term]
 
+    def expression(self) -> str:
+        """SQL for the fitted mean. It is NULL where a predictor is missing, or has a level that is new."""
+        if any(figures["estimate"] is None for figures in self.coefficients.values()):
+            raise PolicyError("the model has a withheld term, so it predicts nothing")
+        intercept, *estimates = (f"{figures['estimate']!r}::double" for figures in self.coefficients.values())
+        parts, references = (
+            [f"({intercept})"],
+            {name.casefold(): level for name, level in self.reference.items()},
+        )
+        for place, term in enumerate(self._predictors):
+            own = [(level, b) for (at, level), b in zip(self._levels, estimates, strict=True) if at == place]
+            if own[0][0] is None:
+                parts.append(f"({own[0][1]}) * {as_number(term)}")
+                continue
+            own += (
+                [(references[key], "0")] if (key := term.title(term.column).casefold()) in references else []
+            )
+            parts.append(
+                f"case {' '.join(f'when {has_level(term, level)} then {b}' for level, b in own)} end"
+            )
+        linear = " + ".join(parts)
+        return {"binomial": "1 / (1 + exp(-({})))", "poisson": "exp({})"}.get(self.family, "{}").replace(
+            "{}", linear
+        )
+
+    def intervals(self) -> Grid:
+        """Each term but the intercept with its estimate, or its ratio, and the ends of the interval."""
+        ratio = _RATIOS.get(self.family)
+        keys = [ratio, f"{ratio}_ci_low", f"{ratio}_ci_high"] if ratio else ["estimate", "ci_low", "ci_high"]
+        rows = [[term, *map(cells.get, keys)] for term, cells in self._terms.items()][1:]
+        return Grid(
+            ["term", *keys],
+            rows,
+            f"{keys[0].replace('_', ' ').capitalize()} with its {self.confidence * 100:g}% interval",
+        )
+
     def _figures(self) -> dict[str, Any]:
         names = ("parties", "family", "outcome", "reference", "confidence", "iterations", "coefficients")
         return {name: getattr(self, name) for name in (*self._own, *names, "withheld", "rounded")}
@@ -142,6 +184,10 @@ class Glm(Request[Fitted, Regression]):
     """Fit a linear, logistic or Poisson regression to the rows that have all of its columns."""
 
     kind, reply = "glm", Fitted
+    lets_out = (
+        "For each term an estimate and its error, the names of the levels, the number of rows and the"
+        " deviance. Nothing per person."
+    )
 
     outcome: Annotated[
         OneVariable,
@@ -172,4 +218,4 @@ class Glm(Request[Fitted, Regression]):
     )
 
     def result(self, answer: Answered[Fitted]) -> Regression:
-        return Regression(answer, self.family, self.confidence)
+        return Regression(answer, self)

@@ -87,6 +87,7 @@ class Histogram(Request[Summaries, Histograms]):
     """Count each numeric column's values in bins."""
 
     kind, reply = "histogram", Summaries
+    lets_out = "For each column, the edges of bins and the count in each."
 
     _: KW_ONLY
     columns: Columns = None

@@ -27,6 +27,7 @@ class Quantile(Request[Summaries, Values | Groups[Values]]):
     """Compute quantiles of each column, as numpy defines them."""
 
     kind, reply = "quantile", Summaries
+    lets_out = "The quantiles asked for, of each column and group."
 
     q: Annotated[
         ArrayLike,

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from unpooled.protocol.errors import UsageError
 from unpooled.protocol.figures import Cell, cell_of, following
 from unpooled.render import plots
 from unpooled.render.grid import ROUNDED_SIGN, Grid, rows_from
-from unpooled.render.page import escaped, note, page
+from unpooled.render.page import escaped, framed, note, page
 
 MAX_COLUMNS = 200
 MAX_IN_MAP = 30
@@ -30,8 +29,7 @@ class Report:
         return f"Report({self.title!r})"
 
     def _repr_html_(self) -> str:
-        """In a frame, so that its style stays out of the notebook's."""
-        return f'<iframe sandbox srcdoc="{escape(self.html())}" style="width:100%;height:40em"></iframe>'
+        return framed(self.html())
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -74,7 +72,7 @@ class Report:
             if self.histograms and len(self.histograms.columns) > MAX_IN_MAP:
                 key += f" Only the first {MAX_IN_MAP} numeric columns are shown."
             sections["Correlations"] = plots.heat_map(self.correlation.as_grid()) + note(key)
-        return page(self.title, sections)
+        return page(self.title, sections.items())
 
     def _missing(self, total: Cell) -> str:
         rows: list[list[Cell]] = []

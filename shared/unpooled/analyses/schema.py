@@ -51,6 +51,7 @@ class Schema(Request[SchemaReply, Layout]):
     """Give the split, the number of rows, and each column's name and type."""
 
     kind, reply = "schema", SchemaReply
+    lets_out = "The columns' names and types, and the number of rows."
 
     @property
     def in_overview(self) -> bool:

@@ -167,6 +167,10 @@ class Baseline(Request[Summaries, Table1]):
     """Make a baseline table: means, medians and counts by group, with standardised differences and tests."""
 
     kind, reply = "table1", Summaries
+    lets_out = (
+        "For each column and group: counts, the mean, the spread and the quartiles, with tests "
+        "between the groups."
+    )
 
     by: By = None
     _: KW_ONLY

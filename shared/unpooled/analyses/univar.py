@@ -31,6 +31,7 @@ class Univar(Request[Summaries, Values | Groups[Values]]):
     """Compute SystemDS's 17 univariate statistics for each column."""
 
     kind, reply = "univar", Summaries
+    lets_out = "For each column and group: counts, moments and quantiles, or its levels with their counts."
 
     types: Annotated[
         ArrayLike,

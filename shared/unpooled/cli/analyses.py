@@ -14,9 +14,9 @@ from unpooled.analyses.boost import Boost
 from unpooled.analyses.table1 import Baseline
 from unpooled.cli.asking import Format, analysis_flags, ask, show, writable
 from unpooled.cli.flags import flag, with_flags
-from unpooled.cli.spellings import FORMS, names
 from unpooled.client.dataset import Dataset
 from unpooled.protocol.requests import Request, Spelling
+from unpooled.protocol.spellings import FORMS, names
 
 Files = Annotated[Path, Parameter(help="One file, folder, glob or TOML file for each party.")]
 As = Annotated[Format, Parameter(help="How to print the result.")]

@@ -15,6 +15,8 @@ lazy from unpooled.runtime import VERSION
 
 _OWN_COMMANDS = {
     "demo": "unpooled.cli.demo:demo",
+    "study": "unpooled.cli.study:study",
+    "verify": "unpooled.cli.study:verify",
     "status": "unpooled.cli.status:status",
     "doctor": "unpooled.cli.doctor:doctor",
     "certs": "unpooled.cli.certs:certs",
@@ -47,7 +49,10 @@ def _run() -> None:
         app()
     except UnpooledError as error:
         private = f" ({error.private})" if isinstance(error, DataError) and error.private else ""
-        sys.exit("".join(c if c.isprintable() else " " for c in f"error: {error}{private}"))
+        lines = getattr(error, "lines", [f"{error}{private}"])
+        sys.exit(
+            "error: " + "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        )
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

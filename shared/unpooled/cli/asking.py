@@ -15,9 +15,10 @@ lazy from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeEl
 lazy from rich.progress import Progress as Bar
 
 from unpooled.cli.flags import flag, settings_flags, with_flags
-from unpooled.cli.spellings import names
-from unpooled.client.local import LOCAL_SETTINGS, local
+from unpooled.client.launching import LOCAL_SETTINGS
+from unpooled.client.local import local
 from unpooled.protocol.errors import UsageError
+from unpooled.protocol.spellings import names
 from unpooled.protocol.views import View
 from unpooled.render.grid import Grid, plain
 from unpooled.render.result import Result
@@ -57,6 +58,7 @@ analysis_flags = with_flags(
         "Ask the running federation about this dataset, instead of naming files.",
         "Parameters",
     ),
+    flag("parties", str, "Ask only these parties, with commas between them.", "Parameters"),
     flag(
         "stats", bool, "Show each operation's count, time, rounds and bytes on standard error.", "Parameters"
     ),
@@ -86,6 +88,15 @@ def _view(sql: str | None, derived: list[str], filters: list[str]) -> View | Non
     return view if view.sql or view.steps else None
 
 
+def served_tables(tables: list[str], files: Sequence[Path] = ()) -> dict[str, Any]:
+    served: dict[str, Any] = {"data": files} if files else {}
+    for text in tables:
+        if not (found := re.fullmatch("([^=]+)=(.+)", text)) or found[1] in served:
+            raise UsageError(f"--table {text}: expected a new NAME=FILE,FILE,...")
+        served[found[1]] = names(found[2])
+    return served
+
+
 def ask[T](
     files: Sequence[Path],
     options: Mapping[str, Any],
@@ -96,11 +107,8 @@ def ask[T](
     given = {name: value for name, value in options.items() if value is not None}
     name, stats = given.pop("dataset", None), given.pop("stats", False)
     view = _view(given.pop("sql", None), given.pop("derive", []), given.pop("filter", []))
-    served: dict[str, Any] = {"data": files} if files else {}
-    for text in given.pop("table", []):
-        if not (found := re.fullmatch("([^=]+)=(.+)", text)) or found[1] in served:
-            raise UsageError(f"--table {text}: expected a new NAME=FILE,FILE,...")
-        served[found[1]] = names(found[2])
+    served = served_tables(given.pop("table", []), files)
+    parties = tuple(names(given.pop("parties"))) if "parties" in given else None
     if view and view.sql and not name and not files:
         name = None if served else view.tables[0]
     if bool(served) == bool(name) or not (files or name or (view and view.sql)):
@@ -123,10 +131,14 @@ def ask[T](
 
             opened = connect(progress=progress, **given)
         async with opened as federation:
-            asked = view.tables[0] if view and view.sql else (await federation.dataset(name or "data")).name
-            result = await question(Dataset(federation, asked, view))
+            data = (
+                federation.sql(view.sql, parties)
+                if view and view.sql
+                else await federation.dataset(name or "data", parties)
+            )
+            result = await question(Dataset(federation, data.name, view, data.parties))
             if stats:
-                print(_costs(federation.stats).text(), end="\n\n", file=sys.stderr)
+                print(costs(federation.stats).text(), end="\n\n", file=sys.stderr)
             return result
 
     with progress_bar() as progress:
@@ -161,7 +173,7 @@ def progress_bar() -> Iterator[OnProgress | None]:
             bar.stop()
 
 
-def _costs(stats: dict[str, Cost]) -> Grid:
+def costs(stats: dict[str, Cost]) -> Grid:
     rows: list[list[Any]] = []
     for title, cost in stats.items():
         rows.append([title, cost.count, cost.seconds, cost.rounds, cost.bytes])

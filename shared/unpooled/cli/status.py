@@ -37,7 +37,7 @@ def status(*, wait: bool = False, format: Literal["table", "json"] = "table", **
     if format == "json":
         print(found.model_dump_json(indent=2, exclude={"kind"}))
         return
-    present = f"{sum(party.connected for party in found.parties)} of {found.world_size} parties connected"
+    present = f"{sum(party.connected for party in found.parties)} of {len(found.parties)} parties connected"
     print(printable(f"Tracker {found.version} at {loaded.server_address}: {present}"), end="\n\n")
     print_table(
         ["rank", "party", "state", "version", "round trip", "datasets"],

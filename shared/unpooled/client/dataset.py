@@ -11,7 +11,7 @@ from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.crosstab import Crosstab
 from unpooled.analyses.describe import Describe
 from unpooled.analyses.flow import Flow
-from unpooled.analyses.glm import Glm
+from unpooled.analyses.glm import Glm, Regression
 from unpooled.analyses.groups import Groups
 from unpooled.analyses.histogram import Histogram
 from unpooled.analyses.quantile import Quantile
@@ -77,8 +77,10 @@ class Dataset:
     the conditions. With `by`, a statistic comes as `Groups` of what it would be without.
     """
 
-    def __init__(self, federation: Asker, name: str, view: View | None = None) -> None:
-        self.federation, self.name, self.view = federation, name, view
+    def __init__(
+        self, federation: Asker, name: str, view: View | None = None, parties: tuple[str, ...] | None = None
+    ) -> None:
+        self.federation, self.name, self.view, self.parties = federation, name, view, parties
 
     def __repr__(self) -> str:
         view = self.view or View()
@@ -87,14 +89,22 @@ class Dataset:
 
     def filter(self, condition: str, label: str | None = None) -> Dataset:
         """The rows that meet a condition in SQL. `label` names it in `flow`. Nothing is asked yet."""
-        return Dataset(self.federation, self.name, (self.view or View()).then(condition, label=label))
+        return Dataset(
+            self.federation, self.name, (self.view or View()).then(condition, label=label), self.parties
+        )
 
     def derive(self, /, **columns: str) -> Dataset:
         """With these columns added or replaced. Each is an expression in SQL, and may use those before it."""
         view = self.view or View()
         for name, value in columns.items():
             view = view.then(value, column=name)
-        return Dataset(self.federation, self.name, view if columns else self.view)
+        return Dataset(self.federation, self.name, view if columns else self.view, self.parties)
+
+    def predict(self, model: Regression, name: str = "predicted") -> Dataset:
+        """With a column of what a fitted regression predicts: a mean, a risk or a rate."""
+        if not isinstance(model, Regression):
+            raise UsageError("predict takes the result of glm")
+        return self.derive(**{name: model.expression()})
 
     schema = _method(Schema)
     flow = _method(Flow)

@@ -232,7 +232,7 @@ class _Examination:
         with _fixed_by("Agree on the ranks and on FEDERATED_WORLD_SIZE with the tracker's operator."):
             if self.settings.world_size not in (None, size):
                 raise MembershipError(f"the tracker's world size is {size}, not {self.settings.world_size}")
-            if rank is not None and rank >= size:
+            if rank is not None and rank >= size and not (self.member and self.member.role):
                 raise MembershipError(f"rank {rank} is outside the tracker's world size of {size}")
             for other in self.status.parties:
                 if other.connected and other.rank == rank and name not in (None, other.name):

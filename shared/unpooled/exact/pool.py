@@ -117,9 +117,11 @@ class MaskedPool(Pool):
         sent = (credentials.sign(text) if credentials else Signed(text=text)).model_dump_json().encode()
         received = group.allgather(sent)
         self.offers = [
-            offer if rank == group.rank else _verified(raw, rank, offer, credentials)
+            offer if rank == group.rank else _verified(raw, rank, offer, credentials, party is None)
             for rank, raw in enumerate(received)
         ]
+        if credentials and len({offer.party for offer in self.offers}) < len(self.offers):
+            raise AccessError("one party was given two ranks")
         self.transcript = hashlib.sha256(b"\n".join(received)).digest()
         self._own = own
         self._check_key: bytes | None = None
@@ -185,7 +187,8 @@ class MaskedPool(Pool):
         return self._masks
 
 
-def _verified(raw: bytes, rank: int, own: Offer, credentials: Credentials | None) -> Offer:
+def _verified(raw: bytes, rank: int, own: Offer, credentials: Credentials | None, ranked: bool) -> Offer:
+    """A collective has the ranks of the certificates. An analysis goes by name."""
     try:
         signed = Signed.model_validate_json(raw)
         offer = Offer.model_validate_json(signed.text)
@@ -193,7 +196,7 @@ def _verified(raw: bytes, rank: int, own: Offer, credentials: Credentials | None
         raise MismatchError(f"rank {rank} sent no key where a masked sum needs one") from None
     if credentials:
         author = credentials.trust.author(signed, f"rank {rank}'s key")
-        if (author.role, author.rank, author.name) != ("party", rank, offer.party):
+        if (author.role, author.name) != ("party", offer.party) or (ranked and author.rank != rank):
             raise AccessError(f"rank {rank}'s key is signed by {author}, who does not hold that rank")
     if (offer.rank, offer.world_size) != (rank, own.world_size):
         raise AccessError(f"rank {rank}'s key was made for another roster")

@@ -19,6 +19,15 @@ class UsageError(UnpooledError):
     """The caller asked for something that makes no sense."""
 
 
+class StudyError(UsageError):
+    """A study file has faults. `faults` has each by its place in the file."""
+
+    def __init__(self, message: str, faults: dict[str, str] | None = None) -> None:
+        self.faults = faults or {}
+        self.lines = [message, *(f"  {place}: {fault}" for place, fault in self.faults.items())]
+        super().__init__("\n".join(self.lines))
+
+
 class DataError(UnpooledError):
     """A party's data cannot be read, or does not fit the other parties'.
 
@@ -38,6 +47,10 @@ class StorageError(UnpooledError):
 
 class PolicyError(UnpooledError):
     """A party's policy refuses the request."""
+
+
+class ApprovalError(PolicyError):
+    """A party has not approved the study, or no longer does."""
 
 
 class CollinearityError(UnpooledError):
@@ -66,6 +79,10 @@ class MismatchError(UnpooledError):
 
 class LimitError(UnpooledError):
     """A stated limit of size or rate was passed."""
+
+
+class BusyError(LimitError):
+    """A party is at work on another study's analysis."""
 
 
 class PeerError(UnpooledError):

@@ -14,6 +14,7 @@ Name = Annotated[str, Field(pattern=r"^\w[\w .@+-]{0,63}$")]
 Rank = Annotated[int, Field(ge=0, lt=MAX_RANKS)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Size = Annotated[int, Field(ge=0, le=MAX_PAYLOAD_BYTES)]
+Names = Annotated[tuple[Name, ...], Field(min_length=1, max_length=MAX_RANKS)]
 Method = Literal["allreduce", "allgather", "allgather_equal", "broadcast", "barrier", "refusal"]
 Operation = Literal["sum", "min", "max", "and", "or", "xor", "compensated"]
 
@@ -93,12 +94,17 @@ class Ask(Model):
     protocol: int = PROTOCOL
     request: Signed
     timeout: Seconds | None = None
+    parties: Names | None = None  # all the members, unless given
+    # For one party that may be away. The request then waits for it under this subject, unless that is "".
+    subject: str | None = Field(None, max_length=64)
 
 
 class Order(Model):
     kind: Literal["order"] = "order"
     id: Name
     request: Signed
+    rank: Rank = 0  # among the parties of this request
+    world_size: int = 1
     near: bool = False  # as in Welcome
 
 
@@ -133,6 +139,7 @@ class Answer(Model):
 class AskStatus(Model):
     kind: Literal["ask_status"] = "ask_status"
     wait: bool = False  # for every party to be there
+    parties: Names | None = None  # or for these
     timeout: Seconds | None = None
 
 

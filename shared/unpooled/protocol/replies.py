@@ -14,13 +14,19 @@ class Provenance(Model):
     policy: str = "open"
     overview_made: str | None = None  # the time in UTC, if the answer is from the overview
     waived: tuple[str, ...] = ()
+    study: str | None = None  # its id
+    rules: str = ""  # in words, for a study's report
+    made_up: bool = False
 
     def __str__(self) -> str:
         made = self.overview_made and f"overview of {self.overview_made[:16].replace('T', ' ')} UTC"
-        return ", ".join(filter(None, [self.policy, made, *(f"{name} waived" for name in self.waived)]))
+        waived = (f"{name} waived" for name in self.waived)
+        return ", ".join(filter(None, [self.policy, made, *waived, "MADE UP" * self.made_up]))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"policy": self.policy} | self.model_dump(mode="json", exclude_defaults=True)
+        return {"policy": self.policy} | self.model_dump(
+            mode="json", exclude_defaults=True, exclude={"rules"}
+        )
 
 
 class Reply(Model):

@@ -15,7 +15,7 @@ import pydantic.dataclasses
 from pydantic import BeforeValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError
 
 from unpooled.protocol.errors import UsageError, explain
-from unpooled.protocol.messages import Model, Name, Progress
+from unpooled.protocol.messages import Model, Names, Progress
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.terms import (
     ColumnName,
@@ -115,6 +115,7 @@ class Request[R: Reply, T](_Checked):
 
     kind: ClassVar[str]  # names the worker's module
     reply: ClassVar[type[Reply]]
+    lets_out: ClassVar[str] = ""  # to the analyst, in words for a study's review
     aliases: ClassVar[dict[str, str]] = {}
     attempts: ClassVar[int] = 1  # above 1 if asking again after a party's loss goes on where it stopped
 
@@ -160,6 +161,14 @@ class Request[R: Reply, T](_Checked):
     def result(self, answer: Answered[R]) -> T:
         raise NotImplementedError
 
+    def read(self, parties: list[str], parts: Sequence[bytes | memoryview], made_up: bool = False) -> T:
+        """The result of the parties' replies, as they were sent."""
+        replies = [cast(R, self.reply.unpack(memoryview(part))) for part in parts]
+        made = self.result(Answered(parties, replies))
+        if hasattr(made, "provenance"):
+            made.provenance = replies[0].provenance.model_copy(update={"made_up": made_up})
+        return made
+
     @property
     def title(self) -> str:
         """How `--stats` lists it."""
@@ -187,9 +196,13 @@ class Question(Model):
     """What the analyst signs. The nonce and the time keep the tracker from asking it again."""
 
     kind: str = Field(max_length=64)
-    dataset: Name
+    dataset: str = Field("", max_length=64)
     view: View | None = None
-    parameters: dict[str, Any]
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    parties: Names | None = None
+    # In place of a dataset, a view and parameters: a proposal's digest, and one of its analyses.
+    study: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    analysis: str = Field("", max_length=100)
     reply_key: bytes = Field(min_length=32, max_length=32)  # the answer is sealed to it
     nonce: str = Field(max_length=64)
     time: float = Field(allow_inf_nan=False)

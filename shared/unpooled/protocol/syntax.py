@@ -42,6 +42,11 @@ def as_sql(node: Node) -> str:
         return str(cursor.execute("select json_deserialize_sql(?)", [tree]).fetchall()[0][0])
 
 
+def literal(value: object) -> str:
+    """Of text or a finite number."""
+    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else repr(value)
+
+
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 

@@ -21,12 +21,22 @@ class ViewStep(Model):
     label: ColumnName | None = None  # for a filter, in a cohort's flow
 
 
+class NamedView(Model):
+    """A study's table that a later one reads."""
+
+    name: Name
+    dataset: Name
+    sql: Sql | None = None
+    steps: tuple[ViewStep, ...] = Field((), max_length=MAX_STEPS)
+
+
 class View(Model):
     """Without `sql`, its steps begin with the dataset that is asked."""
 
     sql: Sql | None = None
     steps: tuple[ViewStep, ...] = Field((), max_length=MAX_STEPS)
     tables: tuple[Name, ...] = Field((), max_length=64)  # the datasets that its SQL names
+    named: tuple[NamedView, ...] = Field((), max_length=MAX_STEPS)
 
     @classmethod
     def of_query(cls, sql: str) -> View:

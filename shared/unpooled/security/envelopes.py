@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -11,10 +13,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from pydantic import Field
 
 from unpooled.protocol.errors import AccessError
 from unpooled.protocol.messages import MAX_RANKS, Model, Signed
-from unpooled.security.identity import Credentials
+from unpooled.security.identity import Credentials, Trust
 
 _KEY_BYTES, _NONCE_BYTES, _TAG_BYTES, _BLOCK_BYTES = 32, 12, 16, 16
 _HEAD_BYTES = _KEY_BYTES + _NONCE_BYTES
@@ -28,6 +31,16 @@ class Statement(Model):
     parties: list[str]
     rank: int
     reply: bytes
+    data: dict[str, str] = Field(default_factory=dict)  # in a study, the version of each of its datasets
+
+
+class SignedAnswer(Model):
+    """All that a third person needs to check an answer."""
+
+    question: str
+    parties: list[str]
+    statements: list[Signed]
+    replies: list[bytes]  # one, or each party's
 
 
 def digest(*parts: bytes | memoryview) -> bytes:
@@ -88,25 +101,38 @@ def seal(
 
 def open_answer(
     envelopes: Sequence[memoryview], own: Recipient, question: str, credentials: Credentials | None
-) -> tuple[list[str], list[memoryview]]:
-    """The parties and their replies, once every party that took part has vouched for them."""
+) -> SignedAnswer:
+    """Once every party that took part has vouched for it. Its replies are not copied."""
     try:
         opened = [own.unseal(sealed) for sealed in envelopes]
-        statements = [Statement.model_validate_json(signed.text) for signed, _ in opened]
-        parties, asked = statements[0].parties, digest(question.encode())
+        parties = Statement.model_validate_json(opened[0][0].text).parties
+        answer = SignedAnswer.model_construct(
+            question=question,
+            parties=parties,
+            statements=[signed for signed, _ in opened],
+            replies=[cast(bytes, reply) for _, reply in opened if len(reply)],
+        )
+        check_answer(answer, credentials.trust if credentials else None)
     except InvalidTag, ValueError, IndexError:
         raise AccessError(_ALTERED) from None
-    if len(parties) != len(envelopes) or not len(opened[0][1]):
+    return answer
+
+
+def check_answer(answer: SignedAnswer, trust: Trust | None, at: datetime | None = None) -> None:
+    """`at` is when a stored answer was given."""
+    parties, asked, replies = answer.parties, digest(answer.question.encode()), answer.replies
+    if len(answer.statements) != len({*parties}) or len(replies) not in (1, len(parties)) or not parties:
         raise AccessError(_ALTERED)
-    for rank, (statement, (signed, reply)) in enumerate(zip(statements, opened, strict=True)):
+    statements = [Statement.model_validate_json(signed.text) for signed in answer.statements]
+    for rank, (statement, signed) in enumerate(zip(statements, answer.statements, strict=True)):
         if (statement.question, statement.parties, statement.rank) != (asked, parties, rank):
             raise AccessError(_ALTERED)
-        if not len(reply) and statement.reply != statements[0].reply:
+        if rank >= len(replies) and statement.reply != statements[0].reply:
             raise AccessError(f"{parties[rank]} vouches for another answer than {parties[0]} sent")
-        if credentials:  # without certificates anyone could have written the digest
-            author = credentials.trust.author(signed, f"the answer of {parties[rank]}")
-            if (author.role, author.rank, author.name) != ("party", rank, parties[rank]):
+        if trust:
+            author = trust.author(signed, f"the answer of {parties[rank]}", at)
+            if (author.role, author.name) != ("party", parties[rank]):
                 raise AccessError(f"the answer of {parties[rank]} is signed by {author}")
-            if len(reply) and digest(reply) != statement.reply:
-                raise AccessError(_ALTERED)
-    return parties, [reply for _, reply in opened if len(reply)]
+        # Without certificates, whoever could alter a sealed reply could write its digest too.
+        if (trust or at) and rank < len(replies) and digest(replies[rank]) != statement.reply:
+            raise AccessError(_ALTERED)

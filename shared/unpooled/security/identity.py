@@ -55,10 +55,10 @@ class Member:
 class Trust:
     """The authorities in a trust root, and what they have revoked."""
 
-    def __init__(self, root_path: Path, crl_path: Path | None) -> None:
-        roots = x509.load_pem_x509_certificates(root_path.read_bytes())
+    def __init__(self, root: Path | bytes, crl_path: Path | None) -> None:
+        roots = x509.load_pem_x509_certificates(root if isinstance(root, bytes) else root.read_bytes())
         # Any self-signed certificate can sign others, so only our authority's word gives a role.
-        self._authorities = [root for root in roots if Member.claimed_by(root.subject).role == "authority"]
+        self.authorities = [root for root in roots if Member.claimed_by(root.subject).role == "authority"]
         self._crl_path = crl_path
         self._crl: tuple[bytes, frozenset[int]] | None = None
         self._read = lru_cache(4096)(self._read_once)
@@ -67,7 +67,7 @@ class Trust:
     def _read_once(self, der: bytes) -> tuple[x509.Certificate, Member]:
         certificate = x509.load_der_x509_certificate(der)
         claimed = Member.claimed_by(certificate.subject)
-        for authority in self._authorities:
+        for authority in self.authorities:
             try:
                 certificate.verify_directly_issued_by(authority)
             except ValueError, TypeError, InvalidSignature:
@@ -82,7 +82,7 @@ class Trust:
             text = self._crl_path.read_bytes()
             if self._crl is None or self._crl[0] != text:
                 crl = x509.load_pem_x509_crl(text)
-                keys = [cast(ec.EllipticCurvePublicKey, root.public_key()) for root in self._authorities]
+                keys = [cast(ec.EllipticCurvePublicKey, root.public_key()) for root in self.authorities]
                 if not any(map(crl.is_signature_valid, keys)):
                     raise ValueError("the federation's authority did not sign it")
                 # Revocation is final, so an older list that is copied in by mistake undoes nothing.
@@ -93,20 +93,27 @@ class Trust:
             raise SettingsError(f"FEDERATED_CRL_PATH: no usable revocation list ({reason})") from None
         return self._crl[1]
 
-    def member(self, der: bytes) -> Member:
+    def is_revoked(self, der: bytes) -> bool:
+        return self._read(der)[0].serial_number in self._revoked()
+
+    def member(self, der: bytes, at: datetime | None = None) -> Member:
         certificate, member = self._read(der)
-        if not certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc:
+        if (
+            not certificate.not_valid_before_utc
+            <= (at or datetime.now(UTC))
+            <= certificate.not_valid_after_utc
+        ):
             raise AccessError(f"the certificate of {member.name!r} has expired, or is not valid yet")
-        if certificate.serial_number in self._revoked():
+        if self.is_revoked(der):
             raise AccessError(f"the certificate of {member.name!r} is revoked")
         return member
 
-    def author(self, signed: Signed, what: str) -> Member:
+    def author(self, signed: Signed, what: str, at: datetime | None = None) -> Member:
         if signed.certificate is None or signed.signature is None:
             raise AccessError(f"{what} is not signed")
         try:
             key = self._read(signed.certificate)[0].public_key()
-            member = self.member(signed.certificate)
+            member = self.member(signed.certificate, at)
             if member.role is None or not isinstance(key, ec.EllipticCurvePublicKey):
                 raise AccessError(f"{what} is signed by a certificate that the authority did not issue")
             key.verify(signed.signature, _DOMAIN + signed.text.encode(), _SIGNATURE)

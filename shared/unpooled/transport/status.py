@@ -16,6 +16,7 @@ async def ask_status(
     line: Line,
     *,
     wait: bool = False,
+    parties: tuple[str, ...] | None = None,
     timeout: float | None = None,
     progress: Callable[[Progress], object] = lambda _: None,
 ) -> Status:
@@ -24,7 +25,7 @@ async def ask_status(
     link = await line.call("Status")
     try:
         async with asyncio.timeout(limit):
-            await link.send(AskStatus(wait=wait, timeout=timeout))
+            await link.send(AskStatus(wait=wait, parties=parties, timeout=timeout))
             while isinstance(head := (await link.receive())[0], Progress):
                 progress(head)
             return checked(head, Status)

@@ -13,10 +13,17 @@ def compute(request: Flow, table: Table, release: Release) -> FlowReply:
     stops = [at for at, step in enumerate(view.steps) if step.column is None]
     steps = [view.steps[at].label or view.steps[at].sql for at in stops]
     # What a filter leaves is what the next one starts from, whatever is derived between them.
-    own = [table.size_of(view.model_copy(update={"steps": view.steps[:stop]})) for stop in stops]
-    sizes = table.pool.sum(np.array([*own, (table.shard.table.rows, table.shard.people)], np.int64))
+    views = [view.model_copy(update={"steps": view.steps[:stop]}) for stop in stops]
+    before = request.from_dataset and bool(view.sql)
+    shards = [*map(table.part_of, [View()] * before + views), table.shard]
+    sizes = table.pool.sum(np.array([(shard.table.rows, shard.people) for shard in shards], np.int64))
+    if before and (sizes[1] <= sizes[0]).all():
+        steps.insert(0, "the table's query")
+    elif before:
+        sizes, shards = sizes[1:], shards[1:]
+    pages = [shard.pages for shard in shards]
     if table.where:
         rows = Rows.of(table, np.zeros(0, np.int64))
         steps.append(" and ".join(term.title(term.column) for term in table.where))
-        sizes = np.vstack([sizes, [rows.count, rows.people]])
-    return FlowReply(steps=steps, counts=release.flow(*sizes.T))
+        sizes, pages = np.vstack([sizes, [rows.count, rows.people]]), [*pages, rows.pages]
+    return FlowReply(steps=steps, counts=release.flow(sizes[:, 0], sizes[:, 1], pages))

@@ -19,6 +19,7 @@ from .cell_keys import table_draws
 from .counts import COUNT, LEVELS, MISSING, ROWS, CountTable, show_all
 from .exact import TEXT, ExactColumns, no_bins, no_levels, spanning
 from .moments import GuardedMoments, derived
+from .nearness import check_columns
 from .quantiles import guarded_order
 from .risks import Risks
 from .rounding import TOO_COARSE, Guard
@@ -34,6 +35,8 @@ class GuardedColumns(ExactColumns):
     ) -> None:
         super().__init__(grouping, profile, columns, nominal)
         self.guard, self.risks = guard, Risks(guard, grouping, profile, columns)
+        self.risks.near, checked = check_columns(self.risks, nominal)
+        checked.released(~checked.near)
         self._shown: dict[int, Figures] = {}  # the columns' tables of counts, once one is needed
 
     def _table(
@@ -42,7 +45,11 @@ class GuardedColumns(ExactColumns):
         runs, risks = slice(column, None, self.width), self.risks
         counts = np.column_stack([self.grouping.sizes, self.n[runs], self.profile.missing[runs], levels])
         behind = self.grouping.people, risks.people[runs], risks.people_missing[runs], people
-        return CountTable(counts, unlisted, round_levels, np.column_stack(behind) if risks.counter else None)
+        sizes, values, cells = risks.near
+        near = np.column_stack([sizes, values[runs], values[runs], *[cells[runs]] * levels.shape[1]])
+        return CountTable(
+            counts, unlisted, round_levels, np.column_stack(behind) if risks.counter else None, near
+        )
 
     def _level_table(self, column: int, listed: Flags) -> tuple[CountTable, Coder]:
         levels = self.profile.levels
@@ -59,11 +66,13 @@ class GuardedColumns(ExactColumns):
 
     def _show(self, tables: dict[int, tuple[CountTable, Coder]]) -> dict[int, Figures]:
         every = [
-            CountTable.of_sizes(self.grouping.sizes, self.grouping.people),
+            CountTable.of_sizes(self.grouping.sizes, self.grouping.people, self.risks.near.sizes),
             *(table for table, _ in tables.values()),
         ]
         draws = [np.zeros(table.counts.shape) for table in every]
-        if self.guard.overview or any(t.round_levels or self.guard.small(t.people).any() for t in every):
+        if self.guard.overview or any(
+            t.round_levels or np.any(t.near) or self.guard.small(t.people).any() for t in every
+        ):
             coders = [(int(self.columns[column]), coder) for column, (_, coder) in tables.items()]
             draws = table_draws(self.guard, self.grouping, every, coders)
         return dict(zip([_SIZES, *tables], show_all(self.guard, every, draws), strict=True))

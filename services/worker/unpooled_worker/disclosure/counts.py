@@ -49,11 +49,14 @@ class CountTable:
     unlisted: Flags = field(default_factory=lambda: np.zeros(0, np.bool_))  # by level: its label is withheld
     round_levels: bool = False  # for a reason outside this table
     behind: Integers | None = None  # the people in each cell, if anyone has several rows
+    near: Flags | bool = False  # the cells whose people are nearly those of an earlier exact figure
 
     @classmethod
-    def of_sizes(cls, sizes: Integers, people: Integers | None = None) -> CountTable:
+    def of_sizes(
+        cls, sizes: Integers, people: Integers | None = None, near: Flags | bool = False
+    ) -> CountTable:
         behind = None if people is None else np.array([people, people, 0 * people]).T
-        return cls(np.array([sizes, sizes, 0 * sizes]).T, behind=behind)
+        return cls(np.array([sizes, sizes, 0 * sizes]).T, behind=behind, near=np.reshape(near, (-1, 1)))
 
     @property
     def people(self) -> Integers:
@@ -72,7 +75,7 @@ class CountTable:
         rounded[:, COUNT:] = totals_rounded(guard, people[:, ROWS], people[:, [COUNT]], people[:, [MISSING]])
         rare = beside(guard.small(people[:, LEVELS:]).sum(axis=1)[:, None] > 0) | self.round_levels
         rounded[:, LEVELS:] |= rare & ((counts[:, LEVELS:] != counts[:, [COUNT]]) | self.unlisted.any())
-        return rounded
+        return rounded | self.near
 
     def show(self, guard: Guard, draws: Floats, sizes: Shown | None, margins_too: bool) -> Shown | None:
         """The rows follow the `sizes` that are shown. None if only rounding the margins too would do.

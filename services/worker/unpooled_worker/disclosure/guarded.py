@@ -1,5 +1,6 @@
 """The release step under rules."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from unpooled.protocol.figures import Figures, Withheld
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Integers
 from unpooled_worker.findings import Counts, Estimates
+from unpooled_worker.storage.shard import Pages
 from unpooled_worker.tables.grouping import Grouping
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Limits
@@ -15,8 +17,9 @@ from unpooled_worker.tables.table import Limits
 from .cell_keys import count_draws
 from .columns import GuardedColumns
 from .counts import ROWS, CountTable, show_all
-from .flow import guarded_flow
+from .flow import guarded_flow, rounded_size
 from .moments import ONE_PERSON, GuardedMoments
+from .nearness import check_columns, check_whole
 from .release import ExactRelease, with_statistics
 from .risks import Risks
 from .rounding import COARSE_STEP, COUNT_STEP, NEAREST, TOO_COARSE, Guard, step_for
@@ -50,7 +53,12 @@ class GuardedRelease(ExactRelease):
         return listed, reason * bool(len(listed) < len(grouping.labels) or (few and grouping.titles))
 
     def _size(self, rows: Rows) -> Figures:
-        return super()._size(rows).withhold(self._guard.small(rows.people), self._guard.too_few)
+        guard = self._guard if rows.table.agreed.split == "rows" else replace(self._guard, history=None)
+        figures = super()._size(rows)
+        if (checked := check_whole(guard, [rows.pages])).near[0]:
+            figures = rounded_size(guard, rows.count)
+        checked.released(~checked.near)
+        return figures.withhold(guard.small(rows.people), guard.too_few)
 
     def _people(self, people: Integers, rows: Integers, counted: Figures) -> Figures:
         if (people == rows).all():
@@ -62,14 +70,22 @@ class GuardedRelease(ExactRelease):
         )
         return own.where(counted.exact, rounded).where(~counted.withheld, counted)
 
-    def flow(self, rows: Integers, people: Integers) -> Figures:
-        return guarded_flow(self._guard, rows, people)
+    def flow(self, rows: Integers, people: Integers, pages: Sequence[Pages]) -> Figures:
+        figures = guarded_flow(self._guard, rows, people, (checked := check_whole(self._guard, pages)).near)
+        checked.released(figures[0].exact)
+        return figures
 
     def counts(self, rows: Rows, found: Counts) -> Figures:
+        checked = check_whole(self._guard, [rows.pages])
+        figures = self._counts(rows, found, bool(checked.near[0]))
+        checked.released(bool((figures[0].exact & (found.values == rows.count)).any()))
+        return figures
+
+    def _counts(self, rows: Rows, found: Counts, near: bool) -> Figures:
         guard, figures = self._guard, super().counts(rows, found)
         nearby = np.broadcast_to(guard.small(found.nearby), found.values.shape)
         people = figures.values.astype(np.int64) if found.people is None else found.people
-        touched = guard.small(people).any(axis=0) | nearby
+        touched = guard.small(people).any(axis=0) | nearby | near
         if not touched.any():
             return figures
         draws = count_draws(guard, rows, found.values * touched, people[0], found.keys)
@@ -83,8 +99,8 @@ class GuardedRelease(ExactRelease):
             # As two levels of one column, which can be rounded for a reason outside their table.
             cells = np.array([[found.total, found.total, 0, count, found.total - count]], np.int64)
             each = np.array([[sum(behind), sum(behind), 0, *behind]], np.int64)
-            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced), each)
-            sizes = CountTable.of_sizes(cells[:, 0], each[:, 0])
+            table = CountTable(cells, np.zeros(2, np.bool_), bool(forced), each, near)
+            sizes = CountTable.of_sizes(cells[:, 0], each[:, 0], near)
             own = np.array([[NEAREST] * 3 + [draw, NEAREST]])
             shown.append(show_all(guard, [sizes, table], [own[:, :3], own])[1][0, -2:, None])
         order = np.arange(len(touched))
@@ -92,13 +108,18 @@ class GuardedRelease(ExactRelease):
         return Figures.joined(shown, axis=1)[:, order]
 
     def estimates(self, found: Estimates) -> Figures:
-        figures, coarse = self._guarded(found)
+        grouping = Grouping.of(found.rows, (), with_rest=False)
+        risks = Risks(self._guard, grouping, found.profile, found.profiled)
+        risks.near, checked = check_columns(risks, np.zeros(risks.width, np.bool_), found.factors)
+        figures, coarse = self._guarded(found, risks)
+        if (figures.exact & np.isfinite(figures.values)).any():
+            checked.released(found.joint | ~checked.near)
         return with_statistics(figures, found.terms).withhold(
             np.append(np.zeros_like(figures.exact), coarse), TOO_COARSE
         )
 
     @np.errstate(all="ignore")
-    def _guarded(self, found: Estimates) -> tuple[Figures, Flags]:
+    def _guarded(self, found: Estimates, risks: Risks) -> tuple[Figures, Flags]:
         """Also which terms are rounded too coarsely for a test."""
         fine = np.zeros(found.terms, np.bool_)
         guard, figures, names = self._guard, self._open(found), found.rows.table.columns.names
@@ -107,8 +128,10 @@ class GuardedRelease(ExactRelease):
                 True, f"the model has under {each} people a parameter (rows_per_parameter)"
             )
         figures = figures.withhold(guard.small(found.people), guard.too_few)
-        risks = Risks(guard, Grouping.of(found.rows, (), with_rest=False), found.profile, found.profiled)
-        spread, solvable = GuardedMoments(risks).unrounded(), risks.rare_level & risks.few_levels
+        spread, solvable = (
+            GuardedMoments(risks).unrounded(),
+            risks.rare_level & risks.few_levels | risks.near.levels,
+        )
         for at, cell in enumerate(spread.cells()):
             if isinstance(cell, Withheld):
                 reason = f"so is the variance of {names[found.profiled[at]]!r}: {cell.reason}"
@@ -123,7 +146,12 @@ class GuardedRelease(ExactRelease):
             size, spread_out = (shares > limit * ONE_PERSON) & (limit < 1)
             own = guard.small(basis.own) | size
             flags = own | guard.small(basis.together) | spread_out
-        flags = flags | np.append(solvable, False)[found.columns].any(axis=0) | ~found.counted.exact
+        flags = (
+            flags
+            | np.append(solvable, False)[found.columns].any(axis=0)
+            | ~found.counted.exact
+            | risks.near.sizes
+        )
         if found.joint:
             flags |= (flags | figures.withheld).any()
         if not (flags & ~figures.withheld).any():

@@ -1,21 +1,28 @@
 """Picks the release step that an answer goes through, from all the parties' policies."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
+from unpooled.analyses.outline import Outline
+from unpooled.protocol.errors import PolicyError
 from unpooled.protocol.messages import Model
 from unpooled.protocol.replies import Provenance
+from unpooled.protocol.requests import Request
 from unpooled_worker.findings import Release
+from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.table import Limits, Table
 
-from .policy import Policy, Rules
+from .history import History
+from .policy import Policy, Rules, admit_parties
 from .release import ExactRelease
 from .rounding import Guard
+from .sketches import Sketcher
 from .state import PartyState
 lazy from .guarded import GuardedRelease
-lazy from .overview import Overviews
+lazy from .overview import NoOverview, Overviews
 
 
 class PartyTerms(Model):
@@ -45,8 +52,16 @@ class Keeper:
         )
         return PartyTerms(rules=policy.rules, secret=secret).model_dump_json()
 
+    def history(self, table: Table, datasets: Mapping[str, Shard]) -> History | None:
+        """For a study's analysis of a table that is made from these."""
+        if _guard(table.agreed.terms).rules.least <= 1:
+            return None
+        salt = int.from_bytes(hashlib.sha256(b"history" + self._state.secret).digest()[:7])
+        sketcher, run = Sketcher(datasets, salt, table.watch), table.pool.transcript[:12].hex()
+        return History(self._state.folder / "history", sketcher, table.column_pool, run)
+
     def release(
-        self, table: Table, trusted: bool, waive: Sequence[str]
+        self, table: Table, request: Request[Any, Any], trusted: bool, history: History | None
     ) -> tuple[Release, Limits, Provenance]:
         guard = _guard(table.agreed.terms)
         plain = guard.rules.base == "strict" or (
@@ -56,9 +71,17 @@ class Keeper:
         if trusted and not guard.rules.protect:
             return ExactRelease(), ExactRelease.limits, Provenance(policy=name)
 
-        release = GuardedRelease(replace(guard, waived="rounding" in waive))
+        release = GuardedRelease(replace(guard, waived="rounding" in request.waive, history=history))
         if trusted:
-            return release, release.limits, Provenance(policy=name, waived=tuple(waive))
+            rules = guard.rules.in_words() if history else ""
+            return release, release.limits, Provenance(policy=name, waived=tuple(request.waive), rules=rules)
         overviews = self._overviews.setdefault(table.name, Overviews(self._state, table.name))
-        overview = overviews.current(table, replace(guard, overview=True))
+        rehearsal = isinstance(request, Outline)  # which can do without
+        try:
+            admit_parties(table.agreed, [guard.rules.min_parties * rehearsal] * len(table.agreed.parties))
+            overview = overviews.current(table, replace(guard, overview=True))
+        except PolicyError:
+            if not rehearsal:
+                raise
+            return NoOverview(), release.limits, Provenance(policy=name)
         return overview, release.limits, Provenance(policy=name, overview_made=overview.made)

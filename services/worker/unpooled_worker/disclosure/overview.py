@@ -7,12 +7,12 @@ import zipfile
 import zlib
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled.analyses.summaries import DESCRIBED, Summaries
+from unpooled.analyses.summaries import Summaries
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol.errors import PolicyError, StorageError
 from unpooled.protocol.figures import Figures
@@ -28,17 +28,11 @@ from unpooled_worker.tables.table import Table
 from .exact import TEXT, no_bins, no_levels, share_of
 from .guarded import GuardedRelease
 from .policy import Rules
-from .release import answered_here, without_columns
+from .release import EXTREMES, QUANTILES, answered_here, whole_columns, without_columns
 from .rounding import Guard
 from .state import PartyState, keeping, write_whole
 
 FORMAT = 1
-_QUANTILES = 20  # every 5%
-_EXTREMES = ("min", "max", "range")
-_STATISTICS = (
-    *(name for name in (*DESCRIBED, "sum", "sumsq") if name not in _EXTREMES and share_of(name) is None),
-    *(repr(step / _QUANTILES) for step in range(1, _QUANTILES)),
-)
 _RENEWAL = 10  # times `min_count` people
 _BUCKETS = 1 << 20
 _NO_COLUMNS = np.zeros(0, np.int64)
@@ -186,16 +180,24 @@ class Overviews:
     def _computed(self, table: Table, guard: Guard) -> bytes:
         # Each overview has draws of its own. Else the one count that differs from the last would stand out.
         secret = hashlib.sha256(guard.secret + repr([self._dataset, table.agreed.rows]).encode()).digest()
-        release, columns = GuardedRelease(replace(guard, secret=secret)), table.columns
-        sound = np.setdiff1d(columns.find(None), [*columns.faults])
-        applies = np.isin(_STATISTICS, ["count", "missing"])[:, None] | ~columns.text[sound]
-        bins = 0 if table.agreed.split == "rows" else None
-        wanted = Wanted(sound, _STATISTICS, applies, ~np.isin(sound, [*table.agreed.clashes]), bins=bins)
-        return b"".join(release.summaries(replace(table, limits=release.limits), wanted).pack())
+        release = GuardedRelease(replace(guard, secret=secret))
+        return b"".join(release.overview(replace(table, limits=release.limits)).pack())
+
+
+class NoOverview:
+    """For parties that are too few for one, or are not those that made it."""
+
+    def overview(self, table: Table) -> Summaries | None:
+        return None
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise PolicyError("that is not in the overview")
+
+    rows = summaries = counts = people = flow = estimates = within_limits = _refuse
 
 
 @dataclass(frozen=True)
-class OverviewRelease:
+class OverviewRelease(NoOverview):
     """Answers from the stored figures, and reads no row."""
 
     stored: Summaries
@@ -204,15 +206,18 @@ class OverviewRelease:
     def rows(self, _: Table) -> tuple[Figures, Figures | None]:
         return self.stored.rows, self.stored.people
 
+    def overview(self, table: Table) -> Summaries:
+        return self.summaries(table, whole_columns(table))
+
     def _statistic(self, name: str) -> Figures:
         share, nothing = share_of(name), Figures(np.full((1, 1, len(self.stored.columns)), np.nan))
-        if name in _EXTREMES or share in (0, 1):
+        if name in EXTREMES or share in (0, 1):
             return nothing.withhold(True, "the overview has no minimum or maximum")
-        if share is not None and abs(share * _QUANTILES - round(share * _QUANTILES)) < 1e-9:
-            name = repr(round(share * _QUANTILES) / _QUANTILES)
+        if share is not None and abs(share * QUANTILES - round(share * QUANTILES)) < 1e-9:
+            name = repr(round(share * QUANTILES) / QUANTILES)
         if name not in self.stored.statistics:
             return nothing.withhold(
-                True, f"the overview has only the quantiles at multiples of {100 // _QUANTILES}%"
+                True, f"the overview has only the quantiles at multiples of {100 // QUANTILES}%"
             )
         return self.stored.figures[:, [self.stored.statistics.index(name)]]
 
@@ -245,8 +250,3 @@ class OverviewRelease:
         newer = ["" if name in known else "the column is newer than the overview" for name in names]
         reasons = [closed or new for closed, new in zip(table.agreed.closed[columns], newer, strict=True)]
         return without_columns(stored.model_copy(update=changes), reasons)
-
-    def _refuse(self, _: object, __: object = None) -> NoReturn:
-        raise PolicyError("that is not in the overview")
-
-    counts = people = flow = estimates = within_limits = _refuse

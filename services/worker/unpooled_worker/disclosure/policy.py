@@ -69,6 +69,15 @@ class Rules(Model):
         limited = self.dominance < 1 or self.max_levels < MAX_LABELS or self.rows_per_parameter > 0
         return self.base == "strict" or self.tail > 1 or limited
 
+    def in_words(self) -> str:
+        if not self.protect:
+            return "It has no rules: every figure is exact, however few people it describes."
+        return (
+            f"A figure that rests on fewer than {self.least} people is withheld, as is a model with under "
+            f"{self.rows_per_parameter} people a parameter. A figure is rounded if it could give a withheld "
+            f"one back, or if its people differ by fewer than {self.least} from an earlier exact one's."
+        )
+
 
 class Policy(Rules):
     """With what only this party checks. A list that is left out allows all, except `trusted`."""
@@ -131,12 +140,13 @@ class Policy(Rules):
     def trusts(self, analyst: str | None) -> bool:
         return self.names(analyst) or (self.base == "open" and not self.trusted)
 
-    def admit(
-        self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None, viewed: bool
-    ) -> None:
-        who = f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
+    def admit_analyst(self, analyst: str | None) -> None:
         if self.analysts is not None and not {analyst, "*"} & {*self.analysts}:
-            raise PolicyError(f"its policy does not serve {who} (analysts)")
+            raise PolicyError(f"its policy does not serve {_who(analyst)} (analysts)")
+
+    def admit(self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None) -> None:
+        """What holds for an approved study too."""
+        self.admit_analyst(analyst)
         if self.requests is not None and not {request.permission, request.kind} & {*self.requests}:
             raise PolicyError(f"its policy does not allow {request.permission} requests (requests)")
         for dataset in datasets:
@@ -148,16 +158,23 @@ class Policy(Rules):
             raise PolicyError("its policy releases nothing per row; only `open` with no rules does")
         if forbidden and not self.names(analyst) and self.base == "open":
             raise PolicyError("its policy does not allow boosting (boosting)")
+
+    def admit_unapproved(self, request: Request[Any, Any], analyst: str | None, viewed: bool) -> None:
         if not self.trusts(analyst) and (viewed or request.where or request.waive or not request.in_overview):
             raise PolicyError(
-                f"its policy gives {who} only the overview: the schema, and describe, univar, histogram, "
-                "quantiles and aggregates per column, with no view, where, by, bins or waive. For more, ask "
+                f"its policy gives {_who(analyst)} only the overview: the schema, and describe, univar, "
+                "histogram, quantiles and aggregates per column, with no view, where, by, bins or waive. "
+                "For more, propose a study (unpooled study --help), or ask "
                 f'each party to put version = 2 and trusted = ["{analyst or "*"}"] in its policy file'
             )
 
     def parties_needed(self, analyst: str | None) -> int:
         """A party that trusts the analyst by name has agreed to however few the parties are."""
         return 0 if self.names(analyst) else self.min_parties
+
+
+def _who(analyst: str | None) -> str:
+    return f"the analyst {analyst!r}" if analyst else "an analyst without a certificate"
 
 
 def admit_parties(agreed: Agreement, needed: Sequence[int]) -> None:
@@ -170,6 +187,6 @@ def admit_parties(agreed: Agreement, needed: Sequence[int]) -> None:
         ]
         raise PolicyError(
             f"the policy of {listed(strictest)} needs {max(needed)} parties to hold rows of each column "
-            f"(min_parties), and there are {fewest}: {listed(agreed.parties)}. With fewer, it must list "
-            "the analyst as trusted"
+            f"(min_parties), and there are {fewest}: {listed(agreed.parties)}. With fewer, "
+            "propose a study, or it must list the analyst as trusted"
         )

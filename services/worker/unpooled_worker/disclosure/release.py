@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from unpooled.analyses.summaries import Summaries
+from unpooled.analyses.summaries import DESCRIBED, Summaries
 from unpooled.protocol.figures import Figures
 from unpooled.protocol.types import TIMED
 from unpooled_worker.aggregates.moments import POWER_OF, Moments
@@ -13,14 +13,21 @@ from unpooled_worker.aggregates.powers import POWERS, power_span
 from unpooled_worker.aggregates.profile import FEW_LEVELS, Profile
 from unpooled_worker.arrays import Flags, Integers
 from unpooled_worker.findings import Counts, Estimates, Wanted
+from unpooled_worker.storage.shard import Pages
 from unpooled_worker.tables.grouping import Grouping
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Limits, Table
 
-from .exact import TEXT, ExactColumns, no_bins, no_levels
+from .exact import TEXT, ExactColumns, no_bins, no_levels, share_of
 from .flow import with_excluded
 
 BATCH_COLUMNS = 8192  # a column takes some kilobytes while it is described
+QUANTILES = 20  # every 5%
+EXTREMES = ("min", "max", "range")
+_STATISTICS = (
+    *(name for name in (*DESCRIBED, "sum", "sumsq") if name not in EXTREMES and share_of(name) is None),
+    *(repr(step / QUANTILES) for step in range(1, QUANTILES)),
+)
 
 
 def answered_here(table: Table, columns: Integers) -> Integers:
@@ -28,6 +35,15 @@ def answered_here(table: Table, columns: Integers) -> Integers:
     return np.flatnonzero(
         table.columns.holders[table.pool.group.rank, columns] | (table.agreed.split != "columns")
     )
+
+
+def whole_columns(table: Table) -> Wanted:
+    """What an overview has."""
+    columns = table.columns
+    sound = np.setdiff1d(columns.find(None), [*columns.faults])
+    applies = np.isin(_STATISTICS, ["count", "missing"])[:, None] | ~columns.text[sound]
+    bins = 0 if table.agreed.split == "rows" else None
+    return Wanted(sound, _STATISTICS, applies, ~np.isin(sound, [*table.agreed.clashes]), bins=bins)
 
 
 def _names_people(table: Table) -> bool:
@@ -79,8 +95,11 @@ class ExactRelease:
             return None
         return self._people(np.array([rows.people]), np.array([rows.count]), counted)
 
-    def flow(self, rows: Integers, people: Integers) -> Figures:
+    def flow(self, rows: Integers, people: Integers, pages: Sequence[Pages]) -> Figures:
         return with_excluded(Figures(people), Figures(rows))
+
+    def overview(self, table: Table) -> Summaries:
+        return self.summaries(table, whole_columns(table))
 
     def within_limits(self, values: ArrayLike) -> Figures:
         return Figures(values)

@@ -1,7 +1,7 @@
 """What a column's figures could give away. It follows from the people, whichever figure is asked for."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,14 @@ from unpooled_worker.tables.people import People
 
 from .counts import beside, totals_rounded
 from .rounding import COUNT_STEP, Guard
+
+
+class Near(NamedTuple):
+    """Whether it rests on nearly the people of an earlier exact figure."""
+
+    sizes: Flags  # by part
+    values: Flags  # this and the next, by run
+    levels: Flags
 
 
 class Risks:
@@ -31,6 +39,7 @@ class Risks:
         )
         self.parts, self.width = len(grouping.sizes), profile.values.width
         self.numbers = (self.n > 0) & ~profile.values.text
+        self.near = Near(np.zeros(self.parts, np.bool_), self.n < 0, self.n < 0)
         table = grouping.rows.table
         self._watched = table.limits.watched_levels
         self.min_parties = guard.rules.min_parties * (guard.overview and table.agreed.split != "columns")
@@ -151,16 +160,16 @@ class Risks:
     def no_moments(self) -> Flags:
         return self.guard.small(self.people) | self.few_differ
 
-    @cached_property
+    @property
     def counts_rounded(self) -> Flags:
         count, missing = self.by_part(self.people), self.by_part(self.people_missing)
-        return totals_rounded(self.guard, self.grouping.people, count, missing).ravel()
+        return totals_rounded(self.guard, self.grouping.people, count, missing).ravel() | self.near.values
 
     @cached_property
     def moments_rounded(self) -> Flags:
         """Its exact moments would give back a count, or the moments of a few people."""
         found = self.counts_rounded | self.rare_level | self.beside(self.no_moments) | self.guard.overview
-        return found & (not self.guard.waived)
+        return (found | self.near.levels) & (not self.guard.waived)
 
     def barred(self, figures: Figures) -> Figures:
         """Withholds every figure of a run that has too few people or parties."""

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from unpooled.protocol.figures import Figures
 from unpooled_worker.arrays import Flags, Floats, Integers
 
+from .history import History
 from .policy import Rules
 
 COUNT_STEP = 5
@@ -30,6 +31,7 @@ class Guard:
     secret: bytes  # of the parties together
     overview: bool = False  # every figure is rounded
     waived: bool = False  # none is
+    history: History | None = None  # in a study
 
     @property
     def too_few(self) -> str:

@@ -1,13 +1,14 @@
-"""What a party keeps between restarts for the release step: its secret, its overviews and its consents."""
+"""What a party keeps between restarts: its secret, overviews, consents and answers."""
 
 import json
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from unpooled.protocol.errors import StorageError
 
@@ -55,18 +56,21 @@ class PartyState:
     def secret(self) -> bytes:
         return secret_at(self.folder / "secret")
 
-    def serve(self, datasets: Iterable[str]) -> None:
-        """Notes their names, so that a consent to a misspelt one is refused."""
+    def serve(self, datasets: Mapping[str, Mapping[str, Any]]) -> None:
+        """Notes each one's path, split and person, for the commands that the party runs beside its worker."""
         with suppress(OSError):  # `open` needs no such folder
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            (self.folder / _SERVED).write_text(json.dumps([*datasets]))
+            (self.folder / _SERVED).write_text(json.dumps(datasets))
 
     @staticmethod
-    def served(audit_path: Path) -> dict[str, list[str]]:
+    def served(audit_path: Path) -> dict[str, dict[str, Any]]:
         """By each party that has used this log."""
         with keeping():
             paths = sorted(PartyState(audit_path, "").folder.glob(f"*/{_SERVED}"))
             return {path.parent.name: json.loads(path.read_text()) for path in paths}
+
+    def released_path(self, digest: str) -> Path:
+        return self.folder / "released" / digest
 
     def overview_path(self, dataset: str) -> Path:
         return self.folder / f"{dataset}.overview"

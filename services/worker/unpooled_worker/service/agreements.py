@@ -103,7 +103,7 @@ class RequestData:
     def view(self, name: str, view: View, counting: bool = False) -> Shard:
         """It names no other datasets than the request's view of this name does."""
         bases = {each: self.datasets[each] for each in self._views[name].datasets}
-        party = bases[name].agreement.parties[self._rank]
+        party = next(iter(bases.values())).agreement.parties[self._rank]
         try:
             return view_shard(view, bases, self._all.derived, self._watch, counting)
         except (DataError, LimitError) as error:

@@ -3,30 +3,27 @@
 import json
 import logging
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
 
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol import errors
 from unpooled.protocol.errors import (
     AccessError,
-    DataError,
+    ApprovalError,
     PolicyError,
-    SettingsError,
     StorageError,
     UnpooledError,
-    UsageError,
 )
-from unpooled.protocol.messages import Model, Order, Signed
+from unpooled.protocol.messages import Model, Order
 from unpooled.protocol.replies import Reply
-from unpooled.protocol.requests import Question, Request, held_terms
+from unpooled.protocol.requests import Question, held_terms
+from unpooled.protocol.studies import DESK_KINDS
 from unpooled.protocol.views import View
 from unpooled.render.grid import plain
 from unpooled.runtime import log
@@ -35,18 +32,20 @@ from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
 from unpooled_worker.disclosure.keeper import Keeper
 from unpooled_worker.disclosure.policy import Policy, admit_parties
+from unpooled_worker.disclosure.state import PartyState, keeping, write_whole
 from unpooled_worker.pages import Watch
-from unpooled_worker.sources.source import name_key
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.schema import listed
 from unpooled_worker.tables.table import Limits, Table
+lazy from unpooled_worker.studies.frozen import frozen
+lazy from unpooled_worker.studies.store import StoredAnswer, read, write
 
-from .agreements import Agreements, RequestData, Viewed, blaming
+from .admission import Admission, Admitted
+from .agreements import RequestData, blaming
 from .audit import AuditLog
 from .kinds import analysis
 from .policy_file import PolicyFile
-from .replays import Asked
-from .served import Served
+lazy from .desk import Desk
 
 _MAX_RECORDED_BYTES = 1 << 16
 _NOT_FINITE = {"Infinity": "inf", "-Infinity": "-inf"}
@@ -58,17 +57,28 @@ class Note(Model):
     agreements: tuple[str | None, ...] = ()
     trusts: bool = False  # the analyst
     parties_needed: int = 0
+    stored: str | None = None  # the run that made its stored answer
     fault: tuple[str, str] | None = None
 
 
-@dataclass(frozen=True)
-class _Admitted:
+class _Run(NamedTuple):
+    """One request at this party."""
+
+    order: Order
+    group: BlockingGroup
+    credentials: Credentials | None
+    watch: Watch
+    entry: dict[str, Any]  # for the audit log
+    cleanup: ExitStack
+
+
+class _Met(NamedTuple):
     question: Question
-    request: Request[Any, Any]
+    admitted: Admitted
     policy: Policy
-    dataset: str
-    shards: dict[str, Shard]  # of every dataset that it reads
-    views: dict[str, Viewed]
+    data: RequestData
+    pool: MaskedPool
+    notes: list[Note]
 
 
 class Gate:
@@ -77,34 +87,36 @@ class Gate:
         party: str,
         policy: PolicyFile,
         audit: AuditLog,
-        keeper: Keeper,
-        sources: Mapping[str, Served],
+        state: PartyState,
+        admission: Admission,
         credentials: Callable[[], Credentials | None],
     ) -> None:
-        self.party, self._keeper = party, keeper
-        self._policy, self._audit, self._sources, self._credentials = policy, audit, sources, credentials
-        self._agreements = Agreements()
-        self._asked: defaultdict[str, Asked] = defaultdict(Asked)
+        self.party, self._state, self._keeper = party, state, Keeper(state)
+        self._policy, self._audit, self._admission, self._credentials = policy, audit, admission, credentials
+        self._desk: Desk | None = None
         self._lock = threading.Lock()
+
+    @property
+    def desk(self) -> Desk:
+        """Made on first need, since most requests can do without its imports."""
+        with self._lock:
+            self._desk = self._desk or Desk(self._state, self._audit)
+            return self._desk
+
+    def sweep(self) -> None:
+        if (self._state.folder / "studies").exists():
+            self.desk.sweep()
 
     def answer(self, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
         """Blocks. An error that it raises is fit to leave the party."""
         entry: dict[str, Any] = {"id": order.id, "party": self.party, "analyst": None}
         try:
-            credentials = self._credentials()
             with ExitStack() as cleanup:
-                admitted, table = self._meet(order.request, group, credentials, watch, entry, cleanup)
+                run = _Run(order, group, self._credentials(), watch, entry, cleanup)
+                if isinstance(met := self._meet(run), memoryview):
+                    return met
                 with blaming(self.party):
-                    reply = self._compute(admitted, table, entry["trusted"])
-            with blaming(self.party):
-                packed = reply.pack()
-                watch("answering", None)
-                checksum = digest(*packed)
-                self._audit.write("released", **entry, released=_record(reply, packed, checksum))
-            asked = digest(order.request.text.encode())
-            statement = Statement(question=asked, parties=entry["parties"], rank=group.rank, reply=checksum)
-            sent = packed if group.rank == 0 or not reply.joint else []
-            return seal(statement, sent, admitted.question.reply_key, credentials)
+                    return self._release(run, met, self._stored(run, met) or self._compute(run, met))
         except Exception as error:
             told = error if isinstance(error, UnpooledError) else self._unexpected(error, order)
             event = "refused" if isinstance(told, PolicyError | AccessError) else "failed"
@@ -123,123 +135,154 @@ class Gate:
             return errors.LimitError(f"{self.party} ran out of memory")
         return errors.PeerError(f"{self.party} failed with {type(error).__name__}; its log says where")
 
-    def _meet(
-        self,
-        signed: Signed,
-        group: BlockingGroup,
-        credentials: Credentials | None,
-        watch: Watch,
-        entry: dict[str, Any],
-        cleanup: ExitStack,
-    ) -> tuple[_Admitted, Table]:
+    def _meet(self, run: _Run) -> _Met | memoryview:
+        """The parties of an analysis, or the whole answer of a request that this party answers alone."""
+        signed, entry, stored = run.order.request, run.entry, None
         try:
             # Before anything is contributed, and with the signature that proves who asked.
             proof = signed.model_dump(mode="json", exclude_none=True)
             self._audit.write("asked", sync=False, id=entry["id"], signed=proof)
-            admitted = self._admit(signed, credentials, watch, entry)
+            question, analyst = self._admission.question(signed, run.credentials, entry), entry["analyst"]
+            policy = self._policy.current(self._audit, self.party)
+            if question.kind in DESK_KINDS:
+                policy.admit_analyst(analyst)
+                check = partial(self._admission.check_proposal, policy, run.watch)
+                standing = self.desk.answer(question, analyst, self.party, check, entry).pack()
+                return self._sealed(run, question, [self.party], digest(*standing), standing)
+            if question.study:
+                admitted = self._admission.in_study(
+                    question, policy, run.watch, entry, self.desk, run.cleanup
+                )
+            else:
+                admitted = self._admission.unapproved(question, policy, run.watch, entry)
+            if study := admitted.study:
+                stored = read(StoredAnswer, study.answer_path(question.analysis))
             data = RequestData(
-                self._agreements, admitted.shards, admitted.views, admitted.policy, group.rank, watch
+                admitted.agreements, admitted.shards, admitted.views, policy, run.group.rank, run.watch
             )
-            policy, analyst = admitted.policy, entry["analyst"]
             note = Note(
                 agreements=data.ids,
-                trusts=policy.trusts(analyst),
-                parties_needed=policy.parties_needed(analyst),
+                trusts=bool(study) or policy.trusts(analyst),
+                parties_needed=0 if study or question.kind == "outline" else policy.parties_needed(analyst),
+                stored=stored and stored.run,
             )
         except UnpooledError as error:  # the others hear of it, so that one error names every party at fault
             note = Note(fault=(errors.name_of(error), str(error)[:1000]))
-        pool = MaskedPool(group, signed.text, credentials, self.party, note.model_dump_json())
+        pool = MaskedPool(run.group, signed.text, run.credentials, self.party, note.model_dump_json())
         parties = entry["parties"] = [offer.party or f"rank {offer.rank}" for offer in pool.offers]
         notes = [Note.model_validate_json(offer.note) for offer in pool.offers]
         _raise_faults(parties, notes)
         entry["trusted"] = all(other.trusts for other in notes)
+        if (named := study.proposal.parties if study else question.parties) and sorted(parties) != sorted(
+            {*named}
+        ):
+            raise AccessError(f"the request is for other parties than {listed(parties)}")
         if policy.parties is not None and sorted(parties) != sorted(policy.parties):
             raise PolicyError(
                 f"the policy of {self.party} names other parties than {listed(parties)} (parties)"
             )
-        agreed, ids = {}, [other.agreements for other in notes]
-        with blaming(self.party):
-            for name, each in data.settle(pool, parties, ids, partial(self._keeper.terms, policy)):
-                admit_parties(each.agreement, [other.parties_needed for other in notes])
-                agreed[name] = each
+        return _Met(question, admitted, policy, data, pool, notes)
 
-        def size_of(name: str, view: View) -> tuple[int, int]:
-            shard = (
-                data.view(name, view, counting=True) if view.sql or view.steps else data.datasets[name].shard
-            )
-            return shard.table.rows, shard.people
+    def _stored(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]] | None:
+        """A study's answer, if every party has kept the same one."""
+        study, runs = met.admitted.study, {note.stored for note in met.notes}
+        stored = study and read(StoredAnswer, study.answer_path(met.question.analysis))
+        if not stored or runs != {stored.run}:
+            return None
+        with keeping():
+            packed = memoryview(self._state.released_path(stored.digest).read_bytes())
+        if digest(packed).hex() != stored.digest:
+            raise StorageError("its stored answer is damaged")
+        reply = met.admitted.request.reply.unpack(packed)
+        if not reply.joint and stored.parties != run.entry["parties"]:
+            raise AccessError("the parties are not in the order in which they gave this answer")
+        run.entry["again"] = True
+        return reply, reply.pack()
+
+    def _tables(self, run: _Run, met: _Met) -> Table:
+        admitted, data, notes, agreed = met.admitted, met.data, met.notes, {}
+        terms = partial(self._keeper.terms, met.policy)
+        for name, each in data.settle(
+            met.pool, run.entry["parties"], [note.agreements for note in notes], terms
+        ):
+            admit_parties(each.agreement, [note.parties_needed for note in notes])
+            agreed[name] = each
+
+        def part_of(name: str, view: View) -> Shard:
+            whole = data.datasets[admitted.tables[name]].shard
+            return data.view(name, view, counting=True) if view.sql or view.steps else whole
 
         def table(name: str) -> Table:
-            view = admitted.views[name].view if name in admitted.views else None
-            where, record = held_terms(admitted.request.where), partial(self._audit.write, **entry)
-            own = agreed[name].agreement, agreed[name].shard, view, partial(size_of, name)
-            return Table(name, *own, where, Limits(), pool, watch, record, cleanup)
+            view, dataset = (
+                admitted.views[name].view if name in admitted.views else None,
+                admitted.tables[name],
+            )
+            own = agreed[name] if view else data.datasets[dataset]
+            where, record = held_terms(admitted.request.where), partial(self._audit.write, **run.entry)
+            made = own.agreement, own.shard, view, partial(part_of, name)
+            return Table(dataset, *made, where, Limits(), met.pool, run.watch, record, run.cleanup)
 
         others = {name: table(name) for name in admitted.request.other_datasets}
-        return admitted, replace(table(admitted.dataset), others=others)
+        return replace(table(next(iter(admitted.tables))), others=others)
 
-    def _compute(self, admitted: _Admitted, table: Table, trusted: bool) -> Reply:
-        release, limits, provenance = self._keeper.release(table, trusted, admitted.request.waive)
+    def _compute(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]]:
+        admitted, table, history = met.admitted, self._tables(run, met), None
+        request, study = admitted.request, admitted.study
+        if study:
+            viewed = admitted.views.get(next(iter(admitted.tables)))
+            names = viewed.datasets if viewed else [table.name]
+            history = self._keeper.history(table, {name: admitted.shards[name] for name in names})
+        release, limits, provenance = self._keeper.release(table, request, run.entry["trusted"], history)
         others = {name: replace(other, limits=limits) for name, other in table.others.items()}
-        table = replace(table, limits=limits, others=others)
-        reply = analysis(admitted.question.kind).compute(admitted.request, table, release)
-        return reply.model_copy(update={"provenance": provenance})
+        reply = analysis(request.kind).compute(request, replace(table, limits=limits, others=others), release)
+        reply = reply.model_copy(
+            update={"provenance": provenance.model_copy(update={"study": study and study.id})}
+        )
+        if history:
+            history.save()
+        if study:  # no party lets it out before all have noted whom it is about, and still approve
+            self._still_approved(run, met)
+            run.group.allgather(b"")
+        return reply, reply.pack()
 
-    def _admit(
-        self, signed: Signed, credentials: Credentials | None, watch: Watch, entry: dict[str, Any]
-    ) -> _Admitted:
-        if credentials:
-            author = credentials.trust.author(signed, "the request")
-            entry["analyst"] = author.name
-            if author.role != "analyst":
-                raise AccessError(f"the request is signed by {author}, not by an analyst")
+    def _still_approved(self, run: _Run, met: _Met) -> None:
         try:
-            question = Question.model_validate_json(signed.text)
-        except ValidationError as error:
-            raise UsageError(
-                f"the request is malformed, or of a later release: {errors.explain(error)}"
-            ) from None
-        parameters = {key: plain(value) for key, value in question.parameters.items() if value is not None}
-        entry["request"] = parameters | {"kind": question.kind, "dataset": question.dataset}
-        if credentials:
-            with self._lock:
-                self._asked[entry["analyst"]].admit(question)
-        request = analysis(question.kind).request.of(**question.parameters)
-        policy = self._policy.current(self._audit, self.party)
-        asked, views = self._served_as(question.dataset), dict[str, Viewed]()
-        if view := question.view:
-            entry["request"]["view"] = view.model_dump(exclude_defaults=True)
-            # Like `where`, the filters and derived columns of a dataset also hold for the request's others.
-            for name in [asked, *(() if view.sql else request.other_datasets)]:
-                views[name] = Viewed(view, [*dict.fromkeys([name, *map(self._served_as, view.tables)])])
-        datasets = [asked, *request.other_datasets, *(views[asked].datasets if view else ())]
-        policy.admit(request, datasets, entry["analyst"], bool(view))
-        shards = {name: self._shard(name, watch) for name in datasets}
-        self._check_closed_columns(policy, shards, watch)
-        entry["data"] = {name: shard.version for name, shard in shards.items()}
-        return _Admitted(question, request, policy, asked, shards, views)
+            self.desk.approved(str(met.question.study), run.entry["analyst"])
+        except ApprovalError as error:
+            raise ApprovalError(f"{self.party}: {error}") from None
 
-    def _served_as(self, name: str) -> str:
-        """SQL takes no heed of letter case."""
-        alike = (served for served in self._sources if served.lower() == name.lower())
-        return name if name in self._sources else next(alike, name)
+    def _release(self, run: _Run, met: _Met, answer: tuple[Reply, list[memoryview]]) -> memoryview:
+        (reply, packed), study, parties = answer, met.admitted.study, run.entry["parties"]
+        run.watch("answering", None)
+        record = _record(reply, packed, checksum := digest(*packed))
+        path = self._state.released_path(checksum.hex())
+        # A figure for each row is as large as the data, and only a party without rules gives one.
+        if study or ("head" not in record and met.question.kind != "per_row"):
+            with keeping():
+                if not path.exists():
+                    write_whole(path, b"".join(packed))
+        if study and "again" not in run.entry:
+            stored = StoredAnswer(run=met.pool.transcript[:12].hex(), parties=parties, digest=checksum.hex())
+            write(stored, study.answer_path(met.question.analysis))
+        self._audit.write("released", **run.entry, released=record)
+        versions = {name: str(dataset) for name, dataset in frozen(study).items()} if study else {}
+        sent = packed if run.group.rank == 0 or not reply.joint else []
+        return self._sealed(run, met.question, parties, checksum, sent, versions)
 
-    def _shard(self, name: str, watch: Watch) -> Shard:
-        if name not in self._sources:
-            raise DataError(f"the dataset {name!r} is not served")
-        return self._sources[name].current(watch)
-
-    def _check_closed_columns(self, policy: Policy, shards: dict[str, Shard], watch: Watch) -> None:
-        """A misspelt name would leave the real column open."""
-        unmatched = set(map(name_key, policy.closed_columns))
-        for name in (*shards, *self._sources):
-            if unmatched:
-                table = (shards.get(name) or self._shard(name, watch)).table
-                unmatched -= {name_key(column.name) for column in table.columns}
-        if unmatched:
-            raise SettingsError(
-                f"its policy closes {min(unmatched)!r}, a column that none of its datasets has"
-            )
+    def _sealed(
+        self,
+        run: _Run,
+        question: Question,
+        parties: list[str],
+        checksum: bytes,
+        sent: list[memoryview],
+        data: dict[str, str] | None = None,
+    ) -> memoryview:
+        asked = digest(run.order.request.text.encode())
+        statement = Statement(
+            question=asked, parties=parties, rank=run.group.rank, reply=checksum, data=data or {}
+        )
+        return seal(statement, sent, question.reply_key, run.credentials)
 
 
 def _raise_faults(parties: list[str], notes: list[Note]) -> None:

@@ -5,8 +5,13 @@ import time
 from unpooled.protocol.errors import AccessError
 from unpooled.protocol.requests import Question
 
-_FRESH_SECONDS = 86400
 _MAX_NONCES = 1024  # more than the tracker lets wait, so only a replay is older than all of them
+
+
+def require_recent(question: Question, days: int) -> None:
+    if abs(question.time - time.time()) > days * 86400:
+        age = "a day" if days == 1 else f"{days} days"
+        raise AccessError(f"the request is over {age} old, or a clock is wrong")
 
 
 class Asked:
@@ -17,8 +22,7 @@ class Asked:
         self._forgotten = 0.0
 
     def admit(self, question: Question) -> None:
-        if abs(question.time - time.time()) > _FRESH_SECONDS:
-            raise AccessError("the request is over a day old, or a clock is wrong")
+        require_recent(question, 1)
         if question.nonce in self._times or question.time <= self._forgotten:
             raise AccessError("the request is a replay, or the analyst's clock was put back")
         self._times[question.nonce] = question.time

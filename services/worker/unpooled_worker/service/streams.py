@@ -78,7 +78,7 @@ class RequestStreams:
     async def _serve(self, order: Order, link: Link, attachment: Attachment) -> None:
         welcome = attachment.welcome
         link.near = order.near
-        group = BlockingGroup(Group(link, welcome.rank, welcome.world_size, welcome.patience))
+        group = BlockingGroup(Group(link, order.rank, order.world_size, welcome.patience))
         start = told = time.monotonic()
 
         def watch(text: str, fraction: float | None) -> None:

@@ -24,7 +24,7 @@ from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
 from unpooled.transport.dial import backoff, dial
 from unpooled.transport.link import Link
-from unpooled_worker.disclosure.keeper import Keeper, PartyTerms
+from unpooled_worker.disclosure.keeper import PartyTerms
 from unpooled_worker.disclosure.state import PartyState, secret_at, write_whole
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source, watched
@@ -34,6 +34,7 @@ from unpooled_worker.tables.schema import ShardSchema
 lazy from unpooled_worker.storage.dask_engine import DaskEngine
 
 from . import audit, heartbeat
+from .admission import Admission
 from .gate import Gate, Note
 from .kinds import analysis
 from .policy_file import PolicyFile
@@ -43,6 +44,7 @@ from .settings import WorkerSettings
 from .streams import Attachment, RequestStreams
 
 _STOP_SECONDS = 2
+_SWEEP_SECONDS = 60
 
 
 def check(settings: WorkerSettings) -> PolicyFile:
@@ -67,13 +69,17 @@ def _engine(settings: WorkerSettings) -> Engine:
     return DaskEngine(settings.page_threads, settings.dask_scheduler, settings.cache_dir, settings.timeout)
 
 
+def _sized(engine: Engine, settings: WorkerSettings) -> Engine:
+    engine.memory_limit, engine.page_values = settings.memory_limit, settings.page_values
+    return engine
+
+
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._policy = check(settings)
         self._credentials = Credentials.of(settings)
-        self._engine = _engine(settings)
-        self._engine.memory_limit, self._engine.page_values = settings.memory_limit, settings.page_values
+        self._engine = _sized(_engine(settings), settings)
         self.sources = {name: Served(path, settings, self._engine) for name, path in settings.data.items()}
         self.registry = CollectorRegistry()
         self._connected = Gauge(
@@ -99,15 +105,30 @@ class Worker:
         trail.start(party=party, policy=self._policy.policy.model_dump(mode="json"))
         if self._settings.rank is None and not self._credentials:
             self._saved_rank = SavedRank(trail.path, self._settings.server_address)
-        (state := PartyState(trail.path, party)).serve(self.sources)
-        self._gate = Gate(party, self._policy, trail, Keeper(state), self.sources, lambda: self._credentials)
+        settings, state = self._settings, PartyState(trail.path, party)
+        stated = {"split": settings.split, "person": settings.person}
+        state.serve(
+            {
+                name: {"path": os.path.abspath(os.path.expanduser(path))} | stated
+                for name, path in settings.data.items()
+            }
+        )
+        # A Dask cluster shares the page cache, and not the folder in which a study's data is frozen.
+        own = self._engine if not self._engine.remote else _sized(Engine(settings.page_threads), settings)
+        admission = Admission(state, self.sources, own)
+        self._gate = Gate(party, self._policy, trail, state, admission, lambda: self._credentials)
         return self._gate
 
     async def run(self) -> None:
         """Returns once drained. Raises what waiting cannot fix, before the tracker has ever accepted it."""
         tasks = [
             asyncio.create_task(t)
-            for t in (self._streams.serve(), self._keep_beating(), self._stay_connected())
+            for t in (
+                self._streams.serve(),
+                self._keep_beating(),
+                self._keep_sweeping(),
+                self._stay_connected(),
+            )
         ]
         try:
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -160,7 +181,7 @@ class Worker:
             self._accepted, self._presence = True, link
             self._state = f"{heartbeat.CONNECTED} as {party}, rank {welcome.rank}"
             log("enlisted", party=party, rank=welcome.rank, world_size=welcome.world_size)
-            self._streams.move_to(Attachment(line, welcome, partial(self._answer, gate)))
+            self._streams.move_to(Attachment(line, welcome, partial(self._answer, gate, welcome)))
             with suppress(UnpooledError):
                 await link.receive_or_end()
             self._state = "dialling the tracker"
@@ -170,9 +191,11 @@ class Worker:
             self._presence = None
             line.close()
 
-    def _answer(self, gate: Gate, order: Order, group: BlockingGroup, watch: Watch) -> memoryview:
-        if self._saved_rank:
-            self._saved_rank.keep(group.rank)
+    def _answer(
+        self, gate: Gate, welcome: Welcome, order: Order, group: BlockingGroup, watch: Watch
+    ) -> memoryview:
+        if self._saved_rank and group.world_size == welcome.world_size:
+            self._saved_rank.keep(welcome.rank)
         return gate.answer(order, group, watch)
 
     def _beat(self) -> None:
@@ -185,6 +208,15 @@ class Worker:
             with suppress(SettingsError):  # the check fails, which is the report
                 await asyncio.to_thread(self._beat)
         await asyncio.Event().wait()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            try:
+                if self._gate:
+                    await asyncio.to_thread(self._gate.sweep)
+            except UnpooledError as error:
+                log("cannot end studies", logging.ERROR, error=error)
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     async def drain(self, running: asyncio.Task[None]) -> None:
         """Any frame asks the tracker for no more requests. It ends the call after those under way."""

@@ -237,12 +237,22 @@ class DenseTable:
         (job, line, last, row), self._last = self._last, None
         with np.errstate(all="ignore"):
             sums = np.isclose(self._sums, 2 * last, rtol=1e-3, atol=0) & (last != 0)
-        is_total = any(sums[column.slot] and column.way.form == "numbers" for column in self._own)
+        totals = [c for c in self._own if sums[c.slot] and c.way.form == "numbers"]
+        # With no label, it takes two totals and an empty first cell.
+        bare = (
+            sum(abs(last[c.slot]) > 1 for c in totals) > 1
+            and self.rows > 3
+            and np.isnan(last[self._own[0].slot])
+        )
         filled = [
             (c, cell) for c, cell in zip(self._own, _texts(row), strict=False) if not np.isnan(last[c.slot])
         ]
         for column, cell in filled:
-            start = line if is_total and column.evidence.stated != "text" and _TOTAL.fullmatch(cell) else 0
+            start = (
+                line
+                if bare or (totals and column.evidence.stated != "text" and _TOTAL.fullmatch(cell))
+                else 0
+            )
             if column is filled[0][0] and self._width > 1 and self.rows > 3:
                 start = _footer_start(column.evidence, job, line) or start
             if start:

@@ -54,7 +54,16 @@ def _relation(sql: str) -> duckdb.DuckDBPyRelation:
 
 
 def _composed(order: dict[str, Any]) -> str:
-    """The query and its steps as one SELECT."""
+    """The query, its steps and the tables that it names as one SELECT."""
+    named: list[str] = []
+    for table in [*order["named"], order]:
+        opening = f"with {', '.join(named)} " * bool(named)
+        sql = _with_steps(table, opening)
+        named.append(f"{quoted(table.get('name', ''))} as ({sql})")
+    return f"{opening}select {'true as kept' if order['counting'] else '*'} from ({sql})"
+
+
+def _with_steps(order: dict[str, Any], opening: str) -> str:
     alias = quoted(order["dataset"])
     sql = as_sql(parsed(order["sql"])) if order["sql"] else f"select * from {alias}"
     for step in order["steps"]:
@@ -63,11 +72,11 @@ def _composed(order: dict[str, Any]) -> str:
             sql = f"select * {source} where {value}"
         elif any(n.get("function_name") == "unnest" for n in outside_subqueries(parsed(f"select {value}"))):
             raise UsageError("a derived column has one value a row; put `unnest` in the view's query")
-        elif step["column"].lower() in map(str.lower, _relation(f"select * {source}").columns):
+        elif step["column"].lower() in map(str.lower, _relation(f"{opening}select * {source}").columns):
             sql = f"select * replace ({value} as {quoted(step['column'])}) {source}"
         else:
             sql = f"select *, {value} as {quoted(step['column'])} {source}"
-    return f"select {'true as kept' if order['counting'] else '*'} from ({sql})"
+    return sql
 
 
 def plan(order: dict[str, Any], tables: dict[str, Stream]) -> dict[str, Any]:
@@ -95,7 +104,10 @@ def plan(order: dict[str, Any], tables: dict[str, Stream]) -> dict[str, Any]:
         "sql": sql,
         "columns": [(name, sorted(c.copies), c.secret) for name, c in zip(names, traced, strict=True)],
         "needs": [(why, [(sorted(k.columns), k.nulls) for k in keys]) for why, keys in locality.needs],
-        **{name: sorted(getattr(locality, name)) for name in ("read", "used", "compared")},
+        **{
+            name: sorted(getattr(locality, name))
+            for name in ("read", "used", "compared", "spelled", "capitalised")
+        },
     }
 
 

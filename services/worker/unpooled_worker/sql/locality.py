@@ -13,7 +13,17 @@ from unpooled.protocol.errors import UsageError
 from unpooled.protocol.syntax import Node, every, parts
 
 from .lineage import OUTSIDE, Base, Relation, Scope, Traced, either, padded
-from .nodes import PERSON, call, fields, outside_subqueries, person_of, subquery_of, undot
+from .nodes import (
+    PERSON,
+    call,
+    compared_texts,
+    fields,
+    operands,
+    outside_subqueries,
+    person_of,
+    subquery_of,
+    undot,
+)
 
 _TABLE_FUNCTIONS = ("unnest", "range", "generate_series")
 UNSTEADY = re.compile(
@@ -57,6 +67,8 @@ class Locality:
         self.read: set[Base] = set()  # the columns that must be there
         self.used: set[Base] = set()  # those whose values it looks at
         self.compared: set[Base] = set()  # and minds the letter case of
+        self.spelled: set[Base] = set()  # and how a number in them is written
+        self.capitalised: set[Base] = set()  # those that it compares with text that has capitals
 
     def trace(self, node: Node) -> Relation:
         for each in every(node):
@@ -277,14 +289,15 @@ class Locality:
         secret = self._expression(node, source)
         return self._copy(node, source, grouped) or Traced("", secret=secret)
 
-    def _use(self, columns: list[Traced], caseless: bool = False) -> bool:
+    def _use(self, columns: list[Traced], caseless: bool = False, as_number: bool = False) -> bool:
         for column in columns:
+            self.spelled |= set() if as_number else column.copies
             self.read |= column.copies
             self.used |= column.copies
             self.compared |= set() if caseless else column.copies
         return any(column.secret for column in columns)
 
-    def _expression(self, node: Node, source: _From, caseless: bool = False) -> bool:
+    def _expression(self, node: Node, source: _From, caseless: bool = False, as_number: bool = False) -> bool:
         """Checks it, and says whether its value tells a person's id."""
         kind, name = node.get("class"), node.get("function_name", "").lower()
         if UNSTEADY.fullmatch(name) or (name == "age" and len(node.get("arguments", ())) == 1):
@@ -295,7 +308,7 @@ class Locality:
                 raise UsageError(f"{names[-1]} changes from run to run; write a fixed date")
             if len(names) == 1 and source.scope.table(names[0]) and not source.scope.every.find(names[0]):
                 raise UsageError(f"{names[0]!r} is a table; name one of its columns")
-            return self._use([found] if found else [], caseless)
+            return self._use([found] if found else [], caseless, as_number)
         if kind == "STAR":
             self._expression({"replaced": node.get("replace_list", [])}, source)
             return self._use(self._star(node, source)) or bool(
@@ -309,7 +322,14 @@ class Locality:
             self._expression({key: node.get(key) for key in ("partitions", "orders")}, source)
             node = {key: value for key, value in node.items() if key not in ("partitions", "orders")}
         caseless = name in _CASELESS or (caseless and (not kind or name == "trim"))
-        secrets = [self._expression(part, source, caseless) for part in parts(node)]
+        if texts := compared_texts(node):
+            as_number = as_number or not any(re.match(r"[-+.%_]*\d", text) for text in texts)
+            if not caseless and any(text != text.lower() for text in texts):
+                columns = (self._copy(part, source) for part in operands(node))
+                self.capitalised.update(*(column.copies for column in columns if column))
+        as_number |= kind == "CAST" and node.get("type_expr", {}).get("type_name") != "VARCHAR"
+        as_number |= node.get("type") in ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL")
+        secrets = [self._expression(part, source, caseless, as_number) for part in parts(node)]
         hides = name in ("count", "count_star") or node.get("type") in (
             "OPERATOR_IS_NULL",
             "OPERATOR_IS_NOT_NULL",

@@ -51,3 +51,17 @@ def undot(node: Node) -> None:
             "catalog": "",
         }
         node["qualified_name"] = {"path": [name]}
+
+
+def operands(node: Node) -> list[Node]:
+    """Of a comparison, an IN or a LIKE."""
+    if node.get("class") == "COMPARISON":
+        return [node["left"], node["right"]]
+    if node.get("type") in ("COMPARE_IN", "COMPARE_NOT_IN"):
+        return [*node["children"]]
+    return [a["expression"] for a in node["arguments"]] if node.get("function_name") in ("~~", "!~~") else []
+
+
+def compared_texts(node: Node) -> list[str]:
+    literals = (operand.get("literal", {}) for operand in operands(node))
+    return [literal.get("text", "") for literal in literals if literal.get("kind") == "STRING"]

@@ -36,7 +36,7 @@ from .scratch import sweep
 from .shard import MANIFEST, Shard, storing
 
 # Change it with anything that alters what a source's pages hold. Boosting checkpoints lie among them.
-FORMAT = 2, "0.2.0"
+FORMAT = 3, "0.2.0"
 _EARLIER_FORMATS = [(1, "0.1.0")]  # whose checkpoints are taken over
 # The keys that a source had in 0.1.0. A later one is part of its folder's name only when it is set.
 _FIRST_KEYS = {

@@ -101,6 +101,12 @@ def forget(folder: Path) -> None:
             _mapped.pop(path, None)
 
 
+def forget_deleted() -> None:
+    for folder in {path.parent for path in list(_mapped)}:
+        if not folder.exists():
+            forget(folder)
+
+
 def path_of(kind: Kind, folder: Path, number: int) -> Path:
     return folder / f"{kind.name}.{number:06}"
 

@@ -69,7 +69,7 @@ class Agreement:
             columns.faults,
             self.closed.tolist(),
         )
-        return hashlib.sha256(repr([facts, sorted(self.clashes)]).encode()).hexdigest()
+        return hashlib.sha256(repr([facts, sorted(self.clashes), sorted(self.folded)]).encode()).hexdigest()
 
     @classmethod
     def reach(

@@ -67,6 +67,7 @@ class Design:
     profile: Profile  # of the numeric variables
     profiled: Integers  # their columns
     misplaced: Integers  # the variables whose stated reference has too few people, and so is not used
+    levels: list[tuple[int, Label | None]]  # as `Fitted` has them
 
     @classmethod
     def of(cls, request: Glm, rows: Rows, count: int, variables: list[ModelVariable]) -> Self:
@@ -78,8 +79,10 @@ class Design:
         levels = iter(_counted_factors(rows, [v.term for v in variables if v.categorical]))
         numeric_tops = tops_of(profile.moments).tolist()
         terms, coded, reference, misplaced = [(INTERCEPT, top_of(1), -1, -1)], {}, {}, []
+        named: list[tuple[int, Label | None]] = []
         for place, variable in enumerate(variables):
             if not variable.categorical:
+                named.append((place, None))
                 at = numeric.index(variable)
                 terms.append((variable.name, numeric_tops[at], place, at))
                 continue
@@ -94,7 +97,7 @@ class Design:
             misplaced += [place] * (stated not in (None, base))
             others = [code for code in present if code != base]
             coded[place] = factor.coder, np.array(others)
-            names = [factor.title]
+            names, labels = [factor.title], list[Label | None]([None])
             if base or not variable.term.is_event:
                 hidden = iter(range(1, len(others) + 1))
                 labels = [factor.labels[code] for code in others]
@@ -104,6 +107,7 @@ class Design:
                 ]
                 if (label := factor.labels[base]) is not None:
                     reference[factor.title] = label
+            named += [(place, label) for label in labels]
             terms += [(name, top_of(1), place, -1) for name in names]
         names, *numbers = map(list, zip(*terms, strict=True))
         if len(names) - 1 > MAX_PARAMETERS:
@@ -128,6 +132,7 @@ class Design:
             profile,
             profiled,
             np.array(misplaced, int),
+            named[:-1],
         )
 
 

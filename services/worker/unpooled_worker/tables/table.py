@@ -41,7 +41,7 @@ class Table:
     agreed: Agreement
     shard: Shard
     view: View | None  # that made the shard
-    size_of: Callable[[View], tuple[int, int]]  # this party's rows and people in a part of that view
+    part_of: Callable[[View], Shard]  # only the rows and people of a part of that view
     where: Sequence[Term]
     limits: Limits
     pool: MaskedPool

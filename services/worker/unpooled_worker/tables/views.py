@@ -67,7 +67,13 @@ def view_shard(
         if len(base.agreement.columns.names) > MAX_COLUMNS:
             raise LimitError(f"{name!r} has more columns than a view's limit of {MAX_COLUMNS:,}; use `where`")
     steps = [step.model_dump(include={"sql", "column"}) for step in view.steps]
-    order = {"dataset": next(iter(bases)), "sql": view.sql, "steps": steps, "counting": counting}
+    order: dict[str, Any] = {
+        "dataset": next(iter(bases)),
+        "sql": view.sql,
+        "steps": steps,
+        "counting": counting,
+    }
+    order["named"] = [named.model_dump() for named in view.named]
     recipe = order, [(name, base.agreement.form) for name, base in bases.items()]
     shards = [base.shard for base in bases.values()]
     shard = derived.shard(shards, recipe, partial(_build, order, bases), watch)
@@ -83,7 +89,10 @@ def _build(order: dict[str, Any], bases: dict[str, Agreed], folder: Path, watch:
     with ExitStack() as stack, storing():
         work = stack.enter_context(scratch(first.pages.folder))
         plan = _planned(order, bases, inputs, work, watch)
-        plan |= {key: dict.fromkeys(map(tuple, plan[key])) for key in ("read", "used", "compared")}
+        plan |= {
+            key: dict.fromkeys(map(tuple, plan[key]))
+            for key in ("read", "used", "compared", "spelled", "capitalised")
+        }
         _check(plan, bases, inputs, watch)
         for name, whole in inputs.items():
             needed = {c: decoder for c, decoder in whole.decoders.items() if (name, c) in plan["read"]}
@@ -217,6 +226,10 @@ def _check(
         agreed, place = bases[dataset].agreement, bases[dataset].place(name)
         if place in agreed.columns.faults and agreed.columns.holds[place] != "text":
             raise DataError(agreed.columns.faults[place])
+        if place in agreed.columns.respelled and (dataset, name) in plan["spelled"]:
+            raise DataError(agreed.columns.faults[place])
+        if place in agreed.folded and (dataset, name) in plan["capitalised"]:
+            raise UsageError(f"the labels of {name!r} are merged in lower case; write them so in the view")
         if place in agreed.clashes and (dataset, name) in plan["compared"]:
             raise DataError(case_clash(name))
     if len(bases) > 1:

@@ -59,6 +59,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
         outcome=design.names[-1],
         terms=design.names[:-1],
         reference=design.reference,
+        levels=design.levels,
         coefficients=figures[np.r_[: 2 * found.terms, -found.terms : 0]].reshape(3, -1),
         fit=figures[2 * found.terms : -found.terms],
         iterations=iterations,
@@ -111,6 +112,7 @@ def _estimates(request: Glm, design: Design, counts: Figures) -> tuple[Estimates
         basis=basis,
         influence=moves,
         joint=True,
+        factors=[(design.matrix.slots[at], coder) for at, (coder, _) in design.matrix.coded.items()],
         terms=width,
         parameters=int(shown.sum()),
     )

@@ -1,0 +1,176 @@
+"""Whether this party takes part in a request, and with which data."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from unpooled.protocol.errors import AccessError, DataError, SettingsError, StorageError, UsageError, explain
+from unpooled.protocol.messages import Signed
+from unpooled.protocol.requests import Question, Request
+from unpooled.protocol.studies import DESK_KINDS, POSTED_KINDS
+from unpooled.protocol.views import View
+from unpooled.render.grid import plain
+from unpooled.security.identity import Credentials
+from unpooled_worker.disclosure.policy import Policy
+from unpooled_worker.disclosure.state import PartyState, keeping
+from unpooled_worker.pages import Watch
+from unpooled_worker.sources.source import name_key
+from unpooled_worker.storage.engine import Engine
+from unpooled_worker.storage.shard import Shard
+lazy from unpooled_worker.studies.frozen import freeze
+lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, read
+lazy from unpooled_worker.tables.survey import repeated_ids
+
+from .agreements import Agreements, Viewed
+from .kinds import analysis
+from .replays import Asked, require_recent
+from .served import Served
+lazy from .desk import Desk
+
+_POSTED_DAYS = 30  # for which a proposal may have waited at the tracker
+
+
+@dataclass(frozen=True)
+class Admitted:
+    request: Request[Any, Any]
+    tables: dict[str, str]  # by the request's name for each, its dataset. The one that is asked comes first.
+    shards: dict[str, Shard]  # of every dataset that it reads
+    views: dict[str, Viewed]
+    agreements: Agreements
+    study: KeptStudy | None = None
+
+
+def _logged(request: Mapping[str, Any], kind: str, dataset: str, view: View | None) -> dict[str, Any]:
+    parameters = {key: plain(value) for key, value in request.items() if value is not None}
+    viewed = {"view": view.model_dump(exclude_defaults=True)} if view else {}
+    return parameters | {"kind": kind, "dataset": dataset} | viewed
+
+
+class Admission:
+    def __init__(self, state: PartyState, sources: Mapping[str, Served], engine: Engine) -> None:
+        self._engine = engine
+        self._state, self._sources, self._agreements = state, sources, Agreements()
+        self._asked: defaultdict[str, Asked] = defaultdict(Asked)
+        self._lock = threading.Lock()
+
+    def question(self, signed: Signed, credentials: Credentials | None, entry: dict[str, Any]) -> Question:
+        if credentials:
+            author = credentials.trust.author(signed, "the request")
+            entry["analyst"] = author.name
+            if author.role != "analyst":
+                raise AccessError(f"the request is signed by {author}, not by an analyst")
+        try:
+            question = Question.model_validate_json(signed.text)
+        except ValidationError as error:
+            raise UsageError(f"the request is malformed, or of a later release: {explain(error)}") from None
+        parameters = {} if question.kind in DESK_KINDS else question.parameters
+        entry["request"] = _logged(parameters, question.kind, question.dataset, question.view)
+        if question.kind in POSTED_KINDS:
+            require_recent(question, _POSTED_DAYS)
+        elif credentials:
+            with self._lock:
+                self._asked[entry["analyst"]].admit(question)
+        return question
+
+    def unapproved(self, question: Question, policy: Policy, watch: Watch, entry: dict[str, Any]) -> Admitted:
+        request, view = analysis(question.kind).request.of(**question.parameters), question.view
+        # Like `where`, the filters and derived columns of a dataset also hold for the request's others.
+        others = dict.fromkeys(request.other_datasets, None if view and view.sql else view)
+        asked = {
+            name: (name, its) for name, its in ({self._served_as(question.dataset): view} | others).items()
+        }
+        tables, views, datasets = self._resolved(asked)
+        policy.admit(request, datasets, entry["analyst"])
+        policy.admit_unapproved(request, entry["analyst"], bool(view))
+        shards = {name: self._shard(name, watch) for name in datasets}
+        self._check_closed_columns(policy, shards, watch)
+        entry["data"] = {name: shard.version for name, shard in shards.items()}
+        return Admitted(request, tables, shards, views, self._agreements)
+
+    def in_study(
+        self,
+        question: Question,
+        policy: Policy,
+        watch: Watch,
+        entry: dict[str, Any],
+        desk: Desk,
+        cleanup: ExitStack,
+    ) -> Admitted:
+        entry |= {"study": str(question.study)[:12], "analysis": question.analysis}
+        study = desk.approved(str(question.study), entry["analyst"])
+        if not (planned := study.plan.analyses.get(question.analysis)):
+            raise UsageError(f"the study has no analysis {question.analysis!r}")
+        agreements, request = cleanup.enter_context(desk.turn(study)), planned.request
+        found = {name: study.plan.table(name) for name in study.plan.tables_of(planned)}
+        predicted = partial(self._prediction, study)
+        tables, views, datasets = self._resolved(
+            {n: (t.dataset, t.resolved(predicted)) for n, t in found.items()}
+        )
+        view = views[planned.table].view if planned.table in views else None
+        entry["request"] = _logged(request.parameters(), request.kind, tables[planned.table], view)
+        policy.admit(request, datasets, entry["analyst"])
+        # All of the study's datasets are frozen together, so that they are of one moment.
+        current, every = partial(self._shard, watch=watch), [*map(self._served_as, study.plan.datasets)]
+        shards = freeze(desk.store, study, every, current, self._engine)
+        self._check_closed_columns(policy, shards, watch)
+        entry["data"] = {name: shard.version for name, shard in shards.items()}
+        return Admitted(request, tables, {name: shards[name] for name in datasets}, views, agreements, study)
+
+    def check_proposal(self, policy: Policy, watch: Watch, study: KeptStudy) -> dict[str, list[str]]:
+        """Refuses now what would be refused after every party's committee has met."""
+        datasets, found = [*map(self._served_as, study.plan.datasets)], {}
+        for planned in study.plan.analyses.values():
+            policy.admit(planned.request, datasets, study.proposal.analyst)
+        for name in datasets:
+            if name not in self._sources:
+                raise DataError(f"the dataset {name!r} is not served")
+            with suppress(DataError, StorageError):  # it may be mended before the study runs
+                found[name] = repeated_ids(self._shard(name, watch))
+        return found
+
+    def _resolved(
+        self, asked: Mapping[str, tuple[str, View | None]]
+    ) -> tuple[dict[str, str], dict[str, Viewed], list[str]]:
+        tables = {name: self._served_as(dataset) for name, (dataset, _) in asked.items()}
+        views = {
+            name: Viewed(view, [*dict.fromkeys([tables[name], *map(self._served_as, view.tables)])])
+            for name, (_, view) in asked.items()
+            if view
+        }
+        datasets = [*tables.values(), *(name for viewed in views.values() for name in viewed.datasets)]
+        return tables, views, [*dict.fromkeys(datasets)]
+
+    def _prediction(self, study: KeptStudy, model: str) -> str:
+        if not (stored := read(StoredAnswer, study.answer_path(model))):
+            raise UsageError(f"its table predicts with {model!r}, which has no answer")
+        with keeping():
+            reply = self._state.released_path(stored.digest).read_bytes()
+        return str(study.plan.analyses[model].request.read(stored.parties, [reply]).expression())
+
+    def _served_as(self, name: str) -> str:
+        """SQL takes no heed of letter case."""
+        alike = (served for served in self._sources if served.lower() == name.lower())
+        return name if name in self._sources else next(alike, name)
+
+    def _shard(self, name: str, watch: Watch) -> Shard:
+        if name not in self._sources:
+            raise DataError(f"the dataset {name!r} is not served")
+        return self._sources[name].current(watch)
+
+    def _check_closed_columns(self, policy: Policy, shards: dict[str, Shard], watch: Watch) -> None:
+        """A misspelt name would leave the real column open."""
+        unmatched = set(map(name_key, policy.closed_columns))
+        for name in (*shards, *self._sources):
+            if unmatched:
+                table = (shards.get(name) or self._shard(name, watch)).table
+                unmatched -= {name_key(column.name) for column in table.columns}
+        if unmatched:
+            raise SettingsError(
+                f"its policy closes {min(unmatched)!r}, a column that none of its datasets has"
+            )

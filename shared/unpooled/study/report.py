@@ -1,0 +1,131 @@
+"""A study's results for people: one HTML page, its figures, and text for a terminal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from unpooled.analyses.covariance import Matrix
+from unpooled.analyses.flow import CohortFlow
+from unpooled.analyses.glm import Regression
+from unpooled.analyses.histogram import Histograms
+from unpooled.protocol.figures import Rounded, Withheld
+from unpooled.protocol.studies import Proposal
+from unpooled.render import plots
+from unpooled.render.document import Alert, Block, Document, Markup
+from unpooled.render.grid import Grid
+from unpooled.render.page import framed as framed
+from unpooled.render.result import Result
+
+from .plan import FLOW, StudyPlan
+from .wording import analysis_words, expectations, table_blocks
+
+MADE_UP = "MADE UP: a rehearsal on dummy data. No figure here describes anyone."
+
+
+@dataclass(frozen=True)
+class Findings:
+    plan: StudyPlan
+    proposal: Proposal
+    results: dict[str, Result]
+    failures: dict[str, str]
+    data: dict[str, dict[str, str]]
+    made_up: bool
+
+
+def _drawings(result: Result) -> dict[str, str]:
+    if isinstance(result, Histograms):
+        drawn = {name: plots.bars(bins.edges, bins.counts.cells(int)) for name, bins in result.bins.items()}
+        return {name: svg for name, svg in drawn.items() if svg}
+    if isinstance(result, CohortFlow):
+        return {"": plots.flow(result.as_grid())}
+    if isinstance(result, Regression) and (intervals := result.intervals()).rows:
+        return {intervals.title: plots.forest(intervals, ratios=result.family != "gaussian")}
+    return {}
+
+
+def figures(result: Result, made_up: bool) -> dict[str, str]:
+    """Each as a file of its own."""
+    return {
+        title: plots.standalone(svg, title, "MADE UP" if made_up else f"Policy: {result.provenance}")
+        for title, svg in _drawings(result).items()
+    }
+
+
+def _result_blocks(result: Result) -> Iterator[Block]:
+    drawings = _drawings(result)
+    if isinstance(result, Matrix) and result.statistic == "correlation":
+        yield Markup(plots.heat_map(result.as_grid()))
+    if not isinstance(result, Histograms) or not drawings:
+        yield from result.grids()
+    drawn = "".join(plots.figure(title, svg) for title, svg in drawings.items())
+    if isinstance(result, Histograms) and drawn:
+        yield Markup(f'<div class="plots">{drawn}</div>')
+        yield "A bar's area is its count. A pale bar has no outer edge, and a dashed one is withheld."
+    elif drawn:
+        yield Markup(f'<div class="drawing">{drawn}</div>')
+
+
+def _marks(name: str, result: Result) -> list[Any]:
+    grid = result.as_grid()
+    cells = [cell for row in grid.rows for cell in row[grid.keys :] if cell not in (None, "")]
+    rounded, withheld = (sum(isinstance(cell, kind) for cell in cells) for kind in (Rounded, Withheld))
+    waived = ", ".join(result.provenance.waived if result.provenance else ())
+    return [name, len(cells) - rounded - withheld, rounded, withheld, waived]
+
+
+def _methods(found: Findings, release: str) -> Iterator[Block]:
+    provenance = next((result.provenance for result in found.results.values()), None)
+    yield (
+        f"The analyses ran with Unpooled {release} at {', '.join(found.proposal.parties)}. No row left its "
+        "party: each computed on its own rows, and only masked sums were pooled. "
+        + (
+            ""
+            if found.made_up
+            else "Each party approved the study beforehand. It ran once, on a frozen copy of the data."
+        )
+    )
+    if provenance:
+        yield f"The policy was {provenance.policy}. {provenance.rules}"
+    yield Grid(
+        ["analysis", "exact", "rounded", "withheld", "waived"],
+        [_marks(*pair) for pair in found.results.items()],
+        "Figures",
+    )
+    yield "A figure with no mark is the one that the pooled table gives. ~ marks a rounded one."
+    versions = [
+        [party, dataset, version] for party, own in found.data.items() for dataset, version in own.items()
+    ]
+    yield from [] if found.made_up else [Grid(["party", "dataset", "version"], versions, "Data", keys=2)]
+    yield from expectations(found.plan)
+    for name in found.plan.tables:
+        yield from table_blocks(found.plan, name)
+
+
+def html(found: Findings, release: str) -> str:
+    heading, proposal = found.plan.heading, found.proposal
+    author = f", proposed by {proposal.analyst}" if proposal.analyst else ""
+    opening: list[Block] = [heading.purpose, f"Study {proposal.id}{author}."]
+    document = Document(
+        heading.title + " (made up)" * found.made_up, [Alert(MADE_UP)] * found.made_up + opening
+    )
+    names = [*found.plan.analyses]
+    for name in sorted(names, key=lambda name: found.plan.analyses[name].request.kind != "flow"):
+        title = f"Flow of people: {name.removeprefix(FLOW)}" if name.startswith(FLOW) else name
+        blocks: list[Block] = [] if name.startswith(FLOW) else [analysis_words(found.plan, name)]
+        if name in found.results:
+            blocks += _result_blocks(found.results[name])
+        else:
+            blocks.append(Alert(f"It failed: {found.failures.get(name)}"))
+        document.sections.append((title, blocks))
+    document.sections.append(("Methods", [*_methods(found, release)]))
+    return document.html()
+
+
+def text(found: Findings) -> str:
+    opening: list[Block] = [Alert(MADE_UP) if found.made_up else f"Study {found.proposal.id}"]
+    document = Document(found.plan.heading.title, opening)
+    for name in found.plan.analyses:
+        result = found.results.get(name)
+        failure = Alert(f"It failed: {found.failures.get(name)}")
+        document.sections.append((name, [failure] if result is None else [*result.grids()]))
+    return document.text()
