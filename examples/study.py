@@ -13,6 +13,20 @@ import unpooled
 from unpooled import Event
 
 CLINICS = {"north": 310, "south": 270, "east": 220, "west": 200}
+STUDY = """\
+title = "A synthetic trial"
+purpose = "Whether the treatment prevents relapse"
+
+[tables]
+cohort = "select * from trial where age >= 45"
+
+[analyses.primary]
+kind = "glm"
+table = "cohort"
+outcome = "relapse=yes"
+predictors = ["arm", "age"]
+family = "binomial"
+"""
 
 
 def make_files(folder: Path) -> list[Path]:
@@ -45,6 +59,7 @@ def make_files(folder: Path) -> list[Path]:
 def main(folder: Path) -> None:
     paths = make_files(folder)
     print(f"Made synthetic files in {folder}.")
+    (folder / "study.toml").write_text(STUDY)
     (policy := folder / "policy.toml").write_text('version = 2\ntrusted = ["*"]\n')
     with unpooled.sync.local({"trial": paths}, policy=policy) as federation:
         trial = federation.dataset("trial")

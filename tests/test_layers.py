@@ -70,7 +70,7 @@ def test_a_reply_has_no_number_outside_its_figures_but_labels_and_places():
                 yield f"{model.__name__}.{name}"
 
     labels = {"BinCounts.edges", "Ensemble.categories", "Ensemble.classes", "Fitted.reference"}
-    labels |= {"LevelCounts.labels", "Summaries.groups"}
+    labels |= {"Fitted.levels", "LevelCounts.labels", "Summaries.groups"}
     places = {"Ensemble.numbers", "Ensemble.sets", "Ensemble.width", "LevelCounts.cells", "Summaries.places"}
     found = {name for kind in KINDS for name in numeric(analysis(kind).request.reply)}
     assert found == labels | places | {"Ensemble.resumed", "Fitted.iterations"}

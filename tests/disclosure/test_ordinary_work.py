@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pandas as pd
 import pytest
+from clinical_helpers import DISEASE, heart, trial
 from marks import cells, compare, dealt, moment_steps
-from study_helpers import DISEASE, heart, trial
 
 from cluster import TRUSTING, cluster
 from unpooled import PARTY, Bins, Event, Range

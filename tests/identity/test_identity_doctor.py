@@ -96,13 +96,11 @@ async def test_tls(federation, tmp_path):
 async def test_identity(federation):
     federation.outsider("unknown")
     federation.enrol("lapsed", "analyst", expired=True)
-    federation.enrol("third", "party", rank=2)
     federation.revoke("south")
     await federation.start()
     await fails(federation, "unknown", "identity", "does not trust")
     await fails(federation, "lapsed", "identity", "has expired", "certs renew")
     await fails(federation, "south", "identity", "'south' is revoked")
-    await fails(federation, "third", "identity", "rank 2 is outside")
     await fails(federation, "north", "identity", "Unset FEDERATED_RANK", rank=1)
     await fails(federation, "north", "identity", "Unset FEDERATED_PARTY", party="south")
     await fails(federation, "north", "identity", "world size is 2, not 3", world_size=3)

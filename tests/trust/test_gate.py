@@ -30,6 +30,7 @@ SAMPLES = {
     "quantile": {"q": [0.5]},
     "describe": {},
     "flow": {},
+    "outline": {},
     "table1": {"by": "g"},
     "crosstab": {"row": "g", "column": "y"},
     "univar": {"types": [1, 2, 2]},
@@ -94,7 +95,7 @@ async def test_every_kind_is_recorded_at_every_party():
 )
 async def test_every_kind_is_refused_by_one_partys_policy(policy, message):
     async with cluster(parts(), policy=["open", policy, "open"]) as running:
-        for kind in KINDS:
+        for kind in {*KINDS} - {"outline"} if message == "min_parties" else KINDS:  # it has no figure then
             with pytest.raises(unpooled.PolicyError, match=message):
                 await send(running, question(kind))
         await running.stop(1)
@@ -218,7 +219,7 @@ async def test_workers_that_share_a_log_keep_one_chain_and_a_moved_log_is_follow
 async def test_no_kind_but_the_overviews_is_answered_by_default():
     async with cluster(parts(), policy="strict") as running:
         for kind in KINDS:
-            in_overview = kind in ("schema", "quantile", "describe", "univar", "histogram")
+            in_overview = kind in ("schema", "outline", "quantile", "describe", "univar", "histogram")
             with nullcontext() if in_overview else pytest.raises(unpooled.PolicyError):
                 await send(running, question(kind))
             with pytest.raises(unpooled.PolicyError):

@@ -16,14 +16,14 @@ from unpooled_tracker.relay import _Relayed
 @pytest.fixture
 def alter(monkeypatch):
     """Has the tracker pass the parties' envelopes through a function."""
-    compute = _Relayed._compute
+    compute = _Relayed.compute
 
     def install(change):
         async def altered(self):
             sent = change([bytes(chunk) for _, chunk in await compute(self)])
             return [(Part(size=len(part)), memoryview(part)) for part in sent]
 
-        monkeypatch.setattr(_Relayed, "_compute", altered)
+        monkeypatch.setattr(_Relayed, "compute", altered)
 
     return install
 
@@ -70,7 +70,8 @@ def test_only_every_partys_signature_on_the_same_reply_will_do(tmp_path):
         return envelopes.seal(statement, content, key.public_key, signer)
 
     honest, other = [envelope(rank, signer) for rank, signer in enumerate(parties)], memoryview(b"another")
-    assert envelopes.open_answer(honest, key, "asked", analyst) == (names, [reply])
+    answer = envelopes.open_answer(honest, key, "asked", analyst)
+    assert (answer.parties, answer.replies) == (names, [reply])
     for forged in (
         honest[:2],
         [*honest[:2], envelope(2, None)],

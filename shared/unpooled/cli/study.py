@@ -65,6 +65,7 @@ def _finish(results: folders.StudyResults, out: Path | None, format: str) -> Non
     if out:
         results.save(out)
     _show(results, format)
+    sys.stdout.flush()
     if out:
         print(printable(f"The report is {out / 'report.html'}"), file=sys.stderr)
     if failed := results.failures:

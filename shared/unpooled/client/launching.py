@@ -133,6 +133,7 @@ async def launched(
     common = {"policy": "open", "split": split, "person": person or None} | {
         name: str(value) for name, value in given if value is not None
     }
+    common = {name: value for name, value in common.items() if value != ""}  # which undoes a variable
     with tempfile.TemporaryDirectory(prefix="unpooled-", ignore_cleanup_errors=True) as folder:
         workers = await asyncio.to_thread(_plan, datasets, parties, Path(folder))
         if any(Path(folder).iterdir()):  # the pages of a frame are of no use once its file is gone

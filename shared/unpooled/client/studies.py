@@ -105,6 +105,7 @@ class Studies:
     async def run(self, study: Study | str | Path) -> StudyResults:
         """Fails at once unless every party has approved. Asking again gives the stored answers."""
         if approve := self._federation.approve:  # the parties are the caller's own files
+            await self._federation.status(wait=True)
             await asyncio.to_thread(approve, (await self.propose(study)).id)
         status = await self.status(study)
         if status.waiting:

@@ -1,4 +1,4 @@
-"""Sections of text, SQL and tables, for a terminal or as one page. All but `Markup` stays text in both."""
+"""Sections of text, SQL and tables, for a terminal or as one page. All but `Html` stays text in both."""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Alert(NamedTuple):
     text: str
 
 
-class Markup(NamedTuple):
+class Html(NamedTuple):
     """Left out in a terminal."""
 
     html: str
@@ -27,7 +27,7 @@ class Beside(NamedTuple):
     code: str
 
 
-type Block = str | Alert | Markup | Beside | Grid
+type Block = str | Alert | Html | Beside | Grid
 
 
 def _lines(code: str) -> list[str]:
@@ -63,7 +63,7 @@ def _html(block: Block) -> str:
             return block.html()
         case Alert(text):
             return paragraph(text, "alert")
-        case Markup(html):
+        case Html(html):
             return html
         case Beside(title, words, code):
             left, right = "".join(map(paragraph, words)), "\n".join(map(escaped, _lines(code)))

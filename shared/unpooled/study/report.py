@@ -11,7 +11,7 @@ from unpooled.analyses.histogram import Histograms
 from unpooled.protocol.figures import Rounded, Withheld
 from unpooled.protocol.studies import Proposal
 from unpooled.render import plots
-from unpooled.render.document import Alert, Block, Document, Markup
+from unpooled.render.document import Alert, Block, Document, Html
 from unpooled.render.grid import Grid
 from unpooled.render.page import framed as framed
 from unpooled.render.result import Result
@@ -54,15 +54,15 @@ def figures(result: Result, made_up: bool) -> dict[str, str]:
 def _result_blocks(result: Result) -> Iterator[Block]:
     drawings = _drawings(result)
     if isinstance(result, Matrix) and result.statistic == "correlation":
-        yield Markup(plots.heat_map(result.as_grid()))
+        yield Html(plots.heat_map(result.as_grid()))
     if not isinstance(result, Histograms) or not drawings:
         yield from result.grids()
     drawn = "".join(plots.figure(title, svg) for title, svg in drawings.items())
     if isinstance(result, Histograms) and drawn:
-        yield Markup(f'<div class="plots">{drawn}</div>')
+        yield Html(f'<div class="plots">{drawn}</div>')
         yield "A bar's area is its count. A pale bar has no outer edge, and a dashed one is withheld."
     elif drawn:
-        yield Markup(f'<div class="drawing">{drawn}</div>')
+        yield Html(f'<div class="drawing">{drawn}</div>')
 
 
 def _marks(name: str, result: Result) -> list[Any]:

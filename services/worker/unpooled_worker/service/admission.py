@@ -24,7 +24,7 @@ from unpooled_worker.sources.source import name_key
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.shard import Shard
 lazy from unpooled_worker.studies.frozen import freeze
-lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, read
+lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, StudyStore, read
 lazy from unpooled_worker.tables.survey import repeated_ids
 
 from .agreements import Agreements, Viewed
@@ -40,7 +40,7 @@ _POSTED_DAYS = 30  # for which a proposal may have waited at the tracker
 class Admitted:
     request: Request[Any, Any]
     tables: dict[str, str]  # by the request's name for each, its dataset. The one that is asked comes first.
-    shards: dict[str, Shard]  # of every dataset that it reads
+    datasets: list[str]  # all that it reads
     views: dict[str, Viewed]
     agreements: Agreements
     study: KeptStudy | None = None
@@ -78,7 +78,7 @@ class Admission:
                 self._asked[entry["analyst"]].admit(question)
         return question
 
-    def unapproved(self, question: Question, policy: Policy, watch: Watch, entry: dict[str, Any]) -> Admitted:
+    def unapproved(self, question: Question, policy: Policy, entry: dict[str, Any]) -> Admitted:
         request, view = analysis(question.kind).request.of(**question.parameters), question.view
         # Like `where`, the filters and derived columns of a dataset also hold for the request's others.
         others = dict.fromkeys(request.other_datasets, None if view and view.sql else view)
@@ -88,19 +88,10 @@ class Admission:
         tables, views, datasets = self._resolved(asked)
         policy.admit(request, datasets, entry["analyst"])
         policy.admit_unapproved(request, entry["analyst"], bool(view))
-        shards = {name: self._shard(name, watch) for name in datasets}
-        self._check_closed_columns(policy, shards, watch)
-        entry["data"] = {name: shard.version for name, shard in shards.items()}
-        return Admitted(request, tables, shards, views, self._agreements)
+        return Admitted(request, tables, datasets, views, self._agreements)
 
     def in_study(
-        self,
-        question: Question,
-        policy: Policy,
-        watch: Watch,
-        entry: dict[str, Any],
-        desk: Desk,
-        cleanup: ExitStack,
+        self, question: Question, policy: Policy, entry: dict[str, Any], desk: Desk, cleanup: ExitStack
     ) -> Admitted:
         entry |= {"study": str(question.study)[:12], "analysis": question.analysis}
         study = desk.approved(str(question.study), entry["analyst"])
@@ -115,12 +106,20 @@ class Admission:
         view = views[planned.table].view if planned.table in views else None
         entry["request"] = _logged(request.parameters(), request.kind, tables[planned.table], view)
         policy.admit(request, datasets, entry["analyst"])
-        # All of the study's datasets are frozen together, so that they are of one moment.
-        current, every = partial(self._shard, watch=watch), [*map(self._served_as, study.plan.datasets)]
-        shards = freeze(desk.store, study, every, current, self._engine)
+        return Admitted(request, tables, datasets, views, agreements, study)
+
+    def shards(
+        self, admitted: Admitted, policy: Policy, watch: Watch, entry: dict[str, Any]
+    ) -> dict[str, Shard]:
+        current = partial(self._shard, watch=watch)
+        if study := admitted.study:  # all of its datasets are frozen together, so that they are of one moment
+            every = [*map(self._served_as, study.plan.datasets)]
+            shards = freeze(StudyStore(self._state), study, every, current, self._engine)
+        else:
+            shards = {name: current(name) for name in admitted.datasets}
         self._check_closed_columns(policy, shards, watch)
         entry["data"] = {name: shard.version for name, shard in shards.items()}
-        return Admitted(request, tables, {name: shards[name] for name in datasets}, views, agreements, study)
+        return {name: shards[name] for name in admitted.datasets}
 
     def check_proposal(self, policy: Policy, watch: Watch, study: KeptStudy) -> dict[str, list[str]]:
         """Refuses now what would be refused after every party's committee has met."""

@@ -44,7 +44,7 @@ class RequestData:
         rank: int,
         watch: Watch,
     ) -> None:
-        self._all, self._shards, self._views = agreements, shards, views
+        self._all, self.shards, self._views = agreements, shards, views
         self._policy, self._rank, self._watch = policy, rank, watch
         self._keys: list[Key] = [*shards, *((name, viewed.view) for name, viewed in views.items())]
         self._known: dict[Key, Agreement] = {}
@@ -60,7 +60,7 @@ class RequestData:
 
     def _basis(self, key: Key) -> object:
         if isinstance(key, str):
-            return basis(self._shards[key], self._policy, self._rank)
+            return basis(self.shards[key], self._policy, self._rank)
         return [name in self._known and self._known[name].id for name in self._views[key[0]].datasets]
 
     def settle(
@@ -72,13 +72,13 @@ class RequestData:
     ) -> Iterator[tuple[str, Agreed]]:
         """The datasets, and then each view under the name that it is asked by. `ids` has every party's."""
         for number, key in enumerate(self._keys):
-            shard = self._shards[key] if isinstance(key, str) else self.view(*key)
+            shard = self.shards[key] if isinstance(key, str) else self.view(*key)
             agreed = self._known.get(key)
             if (
                 not agreed
                 or agreed.parties != parties
                 or any(theirs[number] != agreed.id for theirs in ids)
-                or (not isinstance(key, str) and any(self._known[n].id not in ids[0] for n in self._shards))
+                or (not isinstance(key, str) and any(self._known[n].id not in ids[0] for n in self.shards))
             ):
                 closes, most = self._policy.closed, self._policy.max_levels
                 agreed = Agreement.reach(

@@ -76,7 +76,7 @@ class _Met(NamedTuple):
     question: Question
     admitted: Admitted
     policy: Policy
-    data: RequestData
+    data: RequestData | None  # None in a study
     pool: MaskedPool
     notes: list[Note]
 
@@ -137,7 +137,7 @@ class Gate:
 
     def _meet(self, run: _Run) -> _Met | memoryview:
         """The parties of an analysis, or the whole answer of a request that this party answers alone."""
-        signed, entry, stored = run.order.request, run.entry, None
+        signed, entry, data = run.order.request, run.entry, None
         try:
             # Before anything is contributed, and with the signature that proves who asked.
             proof = signed.model_dump(mode="json", exclude_none=True)
@@ -149,33 +149,24 @@ class Gate:
                 check = partial(self._admission.check_proposal, policy, run.watch)
                 standing = self.desk.answer(question, analyst, self.party, check, entry).pack()
                 return self._sealed(run, question, [self.party], digest(*standing), standing)
-            if question.study:
-                admitted = self._admission.in_study(
-                    question, policy, run.watch, entry, self.desk, run.cleanup
-                )
+            if question.study:  # its data is not touched until every party is known to approve
+                admitted = self._admission.in_study(question, policy, entry, self.desk, run.cleanup)
+                stored = admitted.study and read(StoredAnswer, admitted.study.answer_path(question.analysis))
+                note = Note(trusts=True, stored=stored and stored.run)
             else:
-                admitted = self._admission.unapproved(question, policy, run.watch, entry)
-            if study := admitted.study:
-                stored = read(StoredAnswer, study.answer_path(question.analysis))
-            data = RequestData(
-                admitted.agreements, admitted.shards, admitted.views, policy, run.group.rank, run.watch
-            )
-            note = Note(
-                agreements=data.ids,
-                trusts=bool(study) or policy.trusts(analyst),
-                parties_needed=0 if study or question.kind == "outline" else policy.parties_needed(analyst),
-                stored=stored and stored.run,
-            )
+                admitted = self._admission.unapproved(question, policy, entry)
+                data = self._data(run, admitted, policy)
+                needed = 0 if question.kind == "outline" else policy.parties_needed(analyst)
+                note = Note(agreements=data.ids, trusts=policy.trusts(analyst), parties_needed=needed)
         except UnpooledError as error:  # the others hear of it, so that one error names every party at fault
-            note = Note(fault=(errors.name_of(error), str(error)[:1000]))
+            note = _faulty(error)
         pool = MaskedPool(run.group, signed.text, run.credentials, self.party, note.model_dump_json())
         parties = entry["parties"] = [offer.party or f"rank {offer.rank}" for offer in pool.offers]
         notes = [Note.model_validate_json(offer.note) for offer in pool.offers]
         _raise_faults(parties, notes)
         entry["trusted"] = all(other.trusts for other in notes)
-        if (named := study.proposal.parties if study else question.parties) and sorted(parties) != sorted(
-            {*named}
-        ):
+        named = admitted.study.proposal.parties if admitted.study else question.parties
+        if named and sorted(parties) != sorted({*named}):
             raise AccessError(f"the request is for other parties than {listed(parties)}")
         if policy.parties is not None and sorted(parties) != sorted(policy.parties):
             raise PolicyError(
@@ -199,12 +190,23 @@ class Gate:
         run.entry["again"] = True
         return reply, reply.pack()
 
-    def _tables(self, run: _Run, met: _Met) -> Table:
-        admitted, data, notes, agreed = met.admitted, met.data, met.notes, {}
-        terms = partial(self._keeper.terms, met.policy)
-        for name, each in data.settle(
-            met.pool, run.entry["parties"], [note.agreements for note in notes], terms
-        ):
+    def _data(self, run: _Run, admitted: Admitted, policy: Policy) -> RequestData:
+        shards = self._admission.shards(admitted, policy, run.watch, run.entry)
+        return RequestData(admitted.agreements, shards, admitted.views, policy, run.group.rank, run.watch)
+
+    def _frozen(self, run: _Run, met: _Met) -> tuple[RequestData, list[Note]]:
+        try:
+            note = Note(agreements=(data := self._data(run, met.admitted, met.policy)).ids)
+        except UnpooledError as error:
+            note = _faulty(error)
+        notes = [*map(Note.model_validate_json, met.pool.share(note.model_dump_json().encode()))]
+        _raise_faults(run.entry["parties"], notes)
+        return data, notes
+
+    def _tables(self, run: _Run, met: _Met, data: RequestData, notes: list[Note]) -> Table:
+        admitted, agreed, terms = met.admitted, {}, partial(self._keeper.terms, met.policy)
+        ids = [note.agreements for note in notes]
+        for name, each in data.settle(met.pool, run.entry["parties"], ids, terms):
             admit_parties(each.agreement, [note.parties_needed for note in notes])
             agreed[name] = each
 
@@ -214,7 +216,7 @@ class Gate:
 
         def table(name: str) -> Table:
             view, dataset = (
-                admitted.views[name].view if name in admitted.views else None,
+                viewed.view if (viewed := admitted.views.get(name)) else None,
                 admitted.tables[name],
             )
             own = agreed[name] if view else data.datasets[dataset]
@@ -226,12 +228,13 @@ class Gate:
         return replace(table(next(iter(admitted.tables))), others=others)
 
     def _compute(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]]:
-        admitted, table, history = met.admitted, self._tables(run, met), None
+        data, notes = (met.data, met.notes) if met.data else self._frozen(run, met)
+        admitted, table, history = met.admitted, self._tables(run, met, data, notes), None
         request, study = admitted.request, admitted.study
         if study:
             viewed = admitted.views.get(next(iter(admitted.tables)))
             names = viewed.datasets if viewed else [table.name]
-            history = self._keeper.history(table, {name: admitted.shards[name] for name in names})
+            history = self._keeper.history(table, {name: data.shards[name] for name in names})
         release, limits, provenance = self._keeper.release(table, request, run.entry["trusted"], history)
         others = {name: replace(other, limits=limits) for name, other in table.others.items()}
         reply = analysis(request.kind).compute(request, replace(table, limits=limits, others=others), release)
@@ -283,6 +286,10 @@ class Gate:
             question=asked, parties=parties, rank=run.group.rank, reply=checksum, data=data or {}
         )
         return seal(statement, sent, question.reply_key, run.credentials)
+
+
+def _faulty(error: UnpooledError) -> Note:
+    return Note(fault=(errors.name_of(error), str(error)[:1000]))
 
 
 def _raise_faults(parties: list[str], notes: list[Note]) -> None:

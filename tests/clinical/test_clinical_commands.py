@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from clinical_helpers import bits, dealt
 from distributed import LocalCluster
-from study_helpers import bits, dealt
 
 from cluster import cluster
 from unpooled import Bins, Event, Range, UsageError

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from clinical_helpers import DISEASE, bits, dealt, heart, trial
 from scipy import stats
-from study_helpers import DISEASE, bits, dealt, heart, trial
 
 from cluster import cluster
 from unpooled import Event

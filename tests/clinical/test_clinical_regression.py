@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from clinical_helpers import bits, dealt
 from scipy.special import expit
-from study_helpers import bits, dealt
 
 import unpooled
 from cluster import cluster

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 import pytest
+from clinical_helpers import bits, dealt, libsvm
 from scipy import stats
-from study_helpers import bits, dealt, libsvm
 
 from cluster import cluster
 from unpooled import PARTY, Bins, Event, LimitError, Range, UsageError
