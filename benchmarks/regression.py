@@ -1,71 +1,70 @@
-"""A repeated logistic fit over worker processes, against statsmodels' GLM on the pooled array.
+"""Repeated fits over worker processes, against R's fit of the pooled table.
 
-python benchmarks/regression.py [--rows 1000000] [--predictors 20] [--parties 4] [--policy open]
+python benchmarks/regression.py --rscript PATH [--parties 4] [--policy open] [glm lmer glmer]
 """
 
 import argparse
 import asyncio
+import json
 import statistics
+import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import statsmodels.api as sm
+import pyarrow
+import pyarrow.csv
+import pyarrow.parquet
 
 import unpooled
 from harness import machine
 
+PEER = Path(__file__).resolve().parents[2] / "shared" / "peers" / "r_speed.R"
+CASES = {"glm": (10**6, 20, 12), "lmer": (10**6, 20, 10), "glmer": (10**5, 5, 10)}  # rows, predictors, target
+GROUP_ROWS = 50
 
-async def main(rows: int, predictors: int, parties: int, repeats: int, policy: str) -> None:
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(rows, predictors))
-    y = (rng.logistic(size=rows) < x @ rng.normal(0, 0.3, predictors) - 0.5).astype(float)
-    design, names = sm.add_constant(x), [f"c{number}" for number in range(2, predictors + 2)]
-    ours, theirs = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"party{rank}.npy") for rank in range(parties)]
-        for path, shard in zip(paths, np.array_split(np.column_stack([y, x]), parties), strict=True):
-            np.save(path, shard)
-        async with unpooled.local(
-            {"data": paths}, cache_dir=Path(folder, "cache"), policy=policy
-        ) as federation:
-            data = await federation.dataset("data")
-            for _ in range(repeats + 1):
-                federation.stats.clear()
-                fit = await data.glm("c1", names, family="binomial")
-                ours.append(federation.stats["glm"].seconds)
-                start = time.perf_counter()
-                peer = sm.GLM(y, design, sm.families.Binomial()).fit()
-                errors, iterations = peer.bse, peer.fit_history["iteration"]
-                theirs.append(time.perf_counter() - start)
-            rounds = federation.stats["glm"].rounds
 
-    # Untimed, and one step further: statsmodels takes its errors from the weights before its last step.
-    peer = peer.model.fit(start_params=peer.params)
-    found, errors = fit.to_pandas(), peer.bse
-    gaps = [
-        np.abs(found[key] / wanted - 1).max()
-        for key, wanted in (("estimate", peer.params), ("std_error", errors))
-    ]
-    repeated, peers = statistics.median(ours[1:]), statistics.median(theirs[1:])
-    print(f"{rows:,} x {predictors} over {parties} workers, policy {policy}; {machine()}")
-    print(
-        f"unpooled     {repeated:.2f} s (first {ours[0]:.2f} s), {fit.iterations} iterations, {rounds} rounds"
-    )
-    print(f"statsmodels  {peers:.2f} s, {iterations} iterations")
-    print(f"ratio        {repeated / peers:.2f} (target: at most 0.5)")
-    print(f"largest relative difference: estimates {gaps[0]:.0e}, standard errors {gaps[1]:.0e}")
+def made_up(case: str, rows: int, predictors: int) -> pyarrow.Table:
+    rng, group = np.random.default_rng(0), np.arange(rows) // GROUP_ROWS
+    x = rng.normal(size=(predictors, rows))
+    eta = rng.normal(0, 0.3, predictors) @ x - 0.5 + rng.normal(0, 0.7, rows)[group] * (case != "glm")
+    y = eta + rng.normal(size=rows) if case == "lmer" else (rng.logistic(size=rows) < eta) * 1
+    return pyarrow.table({"y": y, "g": group} | {f"x{at}": column for at, column in enumerate(x)})
+
+
+async def measure(case: str, rscript: str, parties: int, policy: str, folder: Path) -> None:
+    rows, predictors, target = CASES[case]
+    table, paths = made_up(case, rows, predictors), [folder / f"{case}{n}.parquet" for n in range(parties)]
+    share = -(-rows // GROUP_ROWS // parties) * GROUP_ROWS
+    for rank, path in enumerate(paths):
+        pyarrow.parquet.write_table(table.slice(rank * share, share), path)
+    formula = f"y ~ {' + '.join(table.column_names[2:])}" + " + (1 | g)" * (case != "glm")
+    times, family = [], "gaussian" if case == "lmer" else "binomial"
+    async with unpooled.local({"data": paths}, cache_dir=folder / "cache", policy=policy) as federation:
+        data = await federation.dataset("data")
+        for _ in range(6):
+            federation.stats.clear()
+            fit = await (data.glm if case == "glm" else data.mixed)(formula, family=family)
+            (cost,) = federation.stats.values()
+            times.append(cost.seconds)
+    ours = statistics.median(times[1:])
+    print(f"{case} {rows:,} x {predictors}: {ours:.2f} s (first {times[0]:.2f} s), {cost.rounds} rounds")
+    if rscript:
+        pyarrow.csv.write_csv(table, pooled := folder / "pooled.csv")
+        peer = json.loads(subprocess.check_output([rscript, PEER, case, pooled, formula]))
+        gap = np.abs(fit.to_pandas()["estimate"][: predictors + 1] - [*peer["result"].values()]).max()
+        print(
+            f"  R {peer['seconds']:.2f} s: {peer['seconds'] / ours:.1f}x (target {target}x); apart {gap:.0e}"
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {
-        "rows": 10**6,
-        "predictors": 20,
-        "parties": 4,
-        "repeats": 3,
-        "policy": "open",
-    }.items():
+    parser.add_argument("cases", nargs="*", default=[*CASES])
+    for name, default in {"rscript": "", "parties": 4, "policy": "open"}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    asyncio.run(main(**vars(parser.parse_args())))
+    given = parser.parse_args()
+    print(f"{given.parties} workers, policy {given.policy}; {machine()}")
+    with tempfile.TemporaryDirectory() as name:
+        for case in given.cases:
+            asyncio.run(measure(case, given.rscript, given.parties, given.policy, Path(name)))

@@ -26,9 +26,9 @@ lazy from unpooled.analyses.covariance import Matrix
 lazy from unpooled.analyses.crosstab import CrossTable
 lazy from unpooled.analyses.describe import Description
 lazy from unpooled.analyses.flow import CohortFlow
-lazy from unpooled.analyses.glm import Regression
 lazy from unpooled.analyses.groups import Groups
 lazy from unpooled.analyses.histogram import Histograms
+lazy from unpooled.analyses.regression import Regression
 lazy from unpooled.analyses.report import Report
 lazy from unpooled.analyses.table1 import Table1
 lazy from unpooled.analyses.values import Values

@@ -1,18 +1,17 @@
 """The three families against statsmodels, and the fits that must fail by name."""
 
-import math
-
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from clinical_helpers import bits, dealt
+from scipy import special
 from scipy.special import expit
 
 import unpooled
 from cluster import cluster
 from unpooled import PARTY, Bins, DataError, Event, LimitError, Range, UsageError
-from unpooled_worker.analyses.glm.links import row_terms
+from unpooled_worker.models.kernels import exps, gamma_logs, logistic_terms, logs
 
 KEYS = ["estimate", "std_error", "p_value", "ci_low", "ci_high"]
 
@@ -84,7 +83,7 @@ async def test_hard_fits_converge_in_one_round_an_iteration(table):
         for outcome, family in (("binomial", "binomial"), ("steep", "binomial"), ("large", "poisson")):
             stats.clear()
             fit = await data.glm(outcome, "x", family=family)
-            others.add(stats["glm"].rounds - fit.iterations - (family == "poisson"))
+            others.add(stats["glm"].rounds - fit.iterations)
             model = sm.GLM(table[outcome], sm.add_constant(table.x), getattr(sm.families, family.title())())
             peer = model.fit(tol=1e-12, tol_criterion="params")
             np.testing.assert_allclose(fit.to_pandas()[KEYS[:2]].T, [peer.params, peer.bse], rtol=1e-8)
@@ -121,7 +120,7 @@ async def test_models_that_cannot_be_fitted_fail_by_name(table):
                 ["x", "ward"],
                 {"family": "poisson", "reference": {"ward": "b"}},
                 unpooled.SeparationError,
-                "ward",
+                r"ward\[b\]",
             ),
             ("gaussian", ["x", "year", "sum"], {}, unpooled.CollinearityError, "'sum'"),
             (
@@ -146,7 +145,7 @@ async def test_models_that_cannot_be_fitted_fail_by_name(table):
             ("x", ["year", "X"], {}, UsageError, "'x' is in the model twice"),
             ("x", "ward", {"reference": {"ward": "z"}}, UsageError, "reference for 'ward'"),
             ("x", "ward", {"nominal": "year"}, UsageError, "not in the model"),
-            ("x", "ward", {"family": "gamma"}, UsageError, "family"),
+            ("x", "ward", {"family": "tweedie"}, UsageError, "family"),
             ("x", "ward", {"confidence": 95}, UsageError, "confidence"),
             ("x", "gaussian", {"nominal": "gaussian"}, LimitError, "past the limit of 128"),
         ]:
@@ -156,12 +155,9 @@ async def test_models_that_cannot_be_fitted_fail_by_name(table):
 
 def test_the_links_own_exp_and_log_are_as_good_as_the_systems():
     eta = np.linspace(-300, 300, 5001)
-    weighted, terms = np.empty((1, len(eta))), np.empty((3, len(eta)))
-    row_terms(np.array([eta, np.ones_like(eta)]), np.zeros(1), np.ones(1), False, weighted, terms)
-    np.testing.assert_allclose(terms[:2], [eta / (1 + np.exp(eta)), 2 * np.logaddexp(0, -eta)], rtol=2e-15)
-    y = np.arange(5001.0) // 50
-    row_terms(np.array([eta, y]), np.zeros(1), np.ones(1), True, weighted, terms)
-    np.testing.assert_allclose(weighted[0], eta * np.exp(eta / 2), rtol=2e-15)
-    np.testing.assert_allclose(
-        terms[2], [v * math.log(v or 1) - v - math.lgamma(v + 1) for v in y], rtol=1e-12
-    )
+    logistic_terms(np.ones_like(eta), eta, terms := np.empty((3, len(eta))))
+    np.testing.assert_allclose(terms[1:], [1 / (1 + np.exp(eta)), 2 * np.logaddexp(0, -eta)], rtol=2e-15)
+    np.testing.assert_allclose([exps(eta), logs(x := np.exp(eta))], [x, np.log(x)], rtol=2e-15)
+    x = np.geomspace(1e-3, 1e6, 500)
+    wanted = special.gammaln(x), special.digamma(x), special.polygamma(1, x)
+    np.testing.assert_allclose(gamma_logs(x), wanted, rtol=1e-13, atol=2e-14)

@@ -37,6 +37,10 @@ SAMPLES = {
     "histogram": {},
     "covariance": {},
     "glm": {"outcome": "y", "predictors": "x"},
+    "mixed": {"formula": "x ~ g + (1 | @party)"},
+    "effect": {"outcome": "y", "arm": "g"},
+    "subgroups": {"formula": "x ~ y", "by": "g"},
+    "meta": {"formula": "x ~ y"},
     "boost": {"label": "y", "trees": 1},
 }
 

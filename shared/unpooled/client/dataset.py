@@ -10,13 +10,18 @@ from unpooled.analyses.boost import Boost
 from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.crosstab import Crosstab
 from unpooled.analyses.describe import Describe
+from unpooled.analyses.effect import Effect
 from unpooled.analyses.flow import Flow
-from unpooled.analyses.glm import Glm, Regression
+from unpooled.analyses.glm import Glm
 from unpooled.analyses.groups import Groups
 from unpooled.analyses.histogram import Histogram
+from unpooled.analyses.meta import Meta
+from unpooled.analyses.mixed import Mixed
 from unpooled.analyses.quantile import Quantile
+from unpooled.analyses.regression import Regression
 from unpooled.analyses.report import MAX_COLUMNS, MAX_IN_MAP, Report
 from unpooled.analyses.schema import Schema
+from unpooled.analyses.subgroups import Subgroups
 from unpooled.analyses.table1 import Baseline
 from unpooled.analyses.univar import Univar
 from unpooled.analyses.values import Count, Number, Scalar, Values
@@ -102,9 +107,13 @@ class Dataset:
 
     def predict(self, model: Regression, name: str = "predicted") -> Dataset:
         """With a column of what a fitted regression predicts: a mean, a risk or a rate."""
+        return self.weigh(model, name, "mean")
+
+    def weigh(self, model: Regression, name: str = "weight", method: str = "inverse") -> Dataset:
+        """With a column of `inverse` probability or `overlap` weights, from a model of the treatment."""
         if not isinstance(model, Regression):
-            raise UsageError("predict takes the result of glm")
-        return self.derive(**{name: model.expression()})
+            raise UsageError("expected the result of glm or mixed")
+        return self.derive(**{name: model.expression(method)})
 
     schema = _method(Schema)
     flow = _method(Flow)
@@ -117,6 +126,10 @@ class Dataset:
     cov = _method(Covariance)
     corr = _method(Correlation)
     glm = _method(Glm)
+    mixed = _method(Mixed)
+    effect = _method(Effect)
+    subgroups = _method(Subgroups)
+    meta = _method(Meta)
     boost = _method(Boost)
 
     sum = _aggregator("sum", "The sum, rounded once")

@@ -38,7 +38,9 @@ _CONFIG = ConfigDict(extra="forbid", defer_build=True, validate_default=True, se
 class Spelling:
     """Names the way in which a parameter is written as text, as on the command line."""
 
-    name: Literal["names", "numbers", "codes", "bins", "variable", "variables", "conditions", "pairs"]
+    name: Literal[
+        "names", "texts", "numbers", "codes", "bins", "variable", "variables", "conditions", "pairs"
+    ]
 
 
 def held_as(kind: Any, convert: Callable[[Any], Any]) -> GetPydanticSchema:
@@ -76,7 +78,7 @@ def terms_of(most: int, convert: Callable[[Any], Any] = term_fields) -> GetPydan
     return held_as(Annotated[tuple[Term, ...], Field(max_length=most)], convert)
 
 
-def _one_term(variable: Any) -> Any:
+def one_term(variable: Any) -> Any:
     if len(fields := term_fields(variable)) != 1:
         raise ValueError("expected one column, event or set of bins")
     return fields[0]
@@ -100,7 +102,7 @@ By = Annotated[
     Spelling("variables"),
     Field(description="Group by a column, an event (num>0), bins (age:40,60) or @party."),
 ]
-OneVariable = Annotated[Variable, held_as(Term, _one_term), Spelling("variable")]
+OneVariable = Annotated[Variable, held_as(Term, one_term), Spelling("variable")]
 
 
 @dataclass_transform(frozen_default=True)
@@ -182,6 +184,16 @@ class Request[R: Reply, T](_Checked):
     @property
     def in_overview(self) -> bool:
         return False
+
+    @property
+    def derived(self) -> dict[str, str]:
+        """The columns that it needs a view to add, each with its SQL."""
+        return {}
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        """Those that a reader of its terms and lists of columns would miss."""
+        return ()
 
     @property
     def other_datasets(self) -> tuple[str, ...]:

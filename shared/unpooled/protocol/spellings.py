@@ -99,6 +99,7 @@ class Form(NamedTuple):
 FORMS = {
     None: Form(str, str),
     "names": Form(str, names, "With commas between them."),
+    "texts": Form(list[str], list, "Repeat it for more."),
     "numbers": Form(str, numbers, "With commas between them."),
     "codes": Form(str, codes, "With commas between them, or a file of those."),
     "bins": Form(str, lambda text: int(text) if text.isdecimal() else numbers(text), "Edges take commas."),

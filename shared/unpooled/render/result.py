@@ -29,6 +29,10 @@ class Result:
     def _frame(self) -> Any:
         return frame(self._flat_grid())
 
+    def drawings(self) -> dict[str, str]:
+        """Its plots as SVG, by title."""
+        return {}
+
     @property
     def policy(self) -> str | None:
         return self.provenance.policy if self.provenance else None

@@ -18,6 +18,7 @@ from unpooled.protocol.studies import MAX_TEXT, StudyId
 from unpooled.protocol.terms import Bins, ColumnName, Event, Label, Range, term_fields
 from unpooled.protocol.views import MAX_STEPS, Sql, View
 
+PREDICTED = ("mean", "inverse", "overlap")
 Text = Annotated[str, Field(min_length=1, max_length=10_000)]
 
 
@@ -37,6 +38,7 @@ class TableStep(Model):
     filter: Sql | None = None
     derive: Sql | None = None
     predict: Name | None = None  # an earlier analysis
+    weight: Literal["inverse", "overlap"] | None = None  # in place of the mean that it predicts
     column: ColumnName | None = None
     label: ColumnName | None = None
 
@@ -118,11 +120,11 @@ class Study:
         return self._add("columns", column, expected)
 
     def add_asked(
-        self, asked: Iterable[tuple[str, View | None, Request[Any, Any], Callable[[], str] | None]]
+        self, asked: Iterable[tuple[str, View | None, Request[Any, Any], Callable[[str], str] | None]]
     ) -> Self:
         """Each request with its dataset and view, and the SQL of its predictions if it fitted a model."""
         tables: dict[tuple[str, View | None], str] = {}
-        models: dict[str, str] = {}
+        models: dict[str, dict[str, str | None]] = {}
         entries: list[tuple[str, dict[str, Any]]] = []
         for dataset, view, request, prediction in asked:
             if view and (dataset, view) not in tables:
@@ -132,19 +134,23 @@ class Study:
             if request.kind != "schema" and entry not in entries:
                 entries.append(entry)
                 self.analysis(name := f"{request.kind}_{len(entries)}", request.kind, **entry[1])
-                with suppress(PolicyError):  # a model with a withheld term predicts nothing
-                    models |= {prediction(): name} if prediction else {}
+                with suppress(PolicyError, UsageError):  # not every model predicts, or gives weights
+                    for what in PREDICTED:
+                        models[prediction(what) if prediction else ""] = {
+                            "predict": name,
+                            "weight": None if what == "mean" else what,
+                        }
         return self
 
     def __repr__(self) -> str:
         return self.text
 
 
-def _table_entry(dataset: str, view: View, models: dict[str, str]) -> Any:
+def _table_entry(dataset: str, view: View, models: dict[str, Any]) -> Any:
     def step(sql: str, column: str | None, label: str | None) -> dict[str, Any]:
         if column is None:
             return {"filter": sql, "label": label}
-        return ({"predict": models[sql]} if sql in models else {"derive": sql}) | {"column": column}
+        return dict(models.get(sql, {"derive": sql})) | {"column": column}
 
     steps = [step(each.sql, each.column, each.label) for each in view.steps]
     return {"sql": view.sql, "from": None if view.sql else dataset, "steps": steps} if steps else view.sql

@@ -22,13 +22,13 @@ from unpooled.protocol.requests import Request, Spelling
 from unpooled.protocol.terms import Range
 from unpooled.protocol.views import NamedView, View
 
-from .file import Expectation, Heading, Study, TableEntry, TableStep
+from .file import PREDICTED, Expectation, Heading, Study, TableEntry, TableStep
 
 MAX_ANALYSES = 200
 FLOW = "flow: "  # before a table's name, for the flow that a study gets without asking
 _NAME = re.compile(r"\w[\w .-]{0,59}")
 _SECTIONS = ("tables", "analyses", "columns")
-_MODEL = "predict({})"  # stands in a view for the predictions of an analysis
+_MODEL = "predict({}, {})"  # stands in a view for what an analysis predicts
 _NOT_STUDIED = ("outline", "per_row")
 
 
@@ -37,7 +37,10 @@ def kinds() -> dict[str, type[Request[Any, Any]]]:
     """By the name of the `Dataset` method."""
     for module in pkgutil.iter_modules(analyses.__path__):
         importlib.import_module(f"{analyses.__name__}.{module.name}")
-    found = {kind.kind: kind for kind in Request.__subclasses__() if kind.kind not in _NOT_STUDIED}
+    every: list[Any] = [Request]
+    for kind in every:
+        every += kind.__subclasses__()
+    found = {kind.kind: kind for kind in every if vars(kind).get("kind", "per_row") not in _NOT_STUDIED}
     return (
         found
         | {"cov": Covariance, "corr": Correlation}
@@ -51,15 +54,17 @@ class StudyTable:
     view: View | None = None
     models: tuple[str, ...] = ()  # the analyses whose predictions it has
 
-    def resolved(self, prediction: Callable[[str], str]) -> View | None:
+    def resolved(self, prediction: Callable[[str, str], str]) -> View | None:
         """With each model's SQL in its place."""
         if not self.view or not self.models:
             return self.view
         document = self.view.model_dump()
-        own = {_MODEL.format(repr(name)): name for name in self.models}
+        own = {
+            _MODEL.format(repr(name), repr(what)): (name, what) for name in self.models for what in PREDICTED
+        }
         for view in (document, *document["named"]):
             for step in view["steps"]:
-                step["sql"] = prediction(own[step["sql"]]) if step["sql"] in own else step["sql"]
+                step["sql"] = prediction(*own[step["sql"]]) if step["sql"] in own else step["sql"]
         return View.model_validate(document)
 
 
@@ -189,7 +194,7 @@ class StudyPlan:
         keys |= {"statistic": kind} if kind in get_args(Statistic) else {}
         analysis = StudyAnalysis(table, kinds()[kind].of(**_keywords(kinds()[kind], keys)))
         for model in (model for used in self.tables_of(analysis) for model in self.table(used).models):
-            if model not in self.analyses or self.analyses[model].request.kind != "glm":
+            if model not in self.analyses or self.analyses[model].request.kind not in ("glm", "mixed"):
                 raise UsageError(
                     f"its table predicts with {model!r}, which is not a sound glm that comes before it"
                 )
@@ -234,7 +239,9 @@ def _then(view: View, step: TableStep) -> View:
         raise UsageError("a step is a `filter`, or a `derive` or `predict` with its `column`")
     if step.filter:
         return view.then(step.filter, label=step.label)
-    return view.then(step.derive or _MODEL.format(repr(step.predict)), column=step.column)
+    return view.then(
+        step.derive or _MODEL.format(repr(step.predict), repr(step.weight or "mean")), column=step.column
+    )
 
 
 def _keywords(request: type[Request[Any, Any]], keys: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from unpooled.analyses.covariance import Matrix
 from unpooled.analyses.flow import CohortFlow
-from unpooled.analyses.glm import Regression
 from unpooled.analyses.histogram import Histograms
 from unpooled.protocol.figures import Rounded, Withheld
 from unpooled.protocol.studies import Proposal
@@ -38,9 +37,7 @@ def _drawings(result: Result) -> dict[str, str]:
         return {name: svg for name, svg in drawn.items() if svg}
     if isinstance(result, CohortFlow):
         return {"": plots.flow(result.as_grid())}
-    if isinstance(result, Regression) and (intervals := result.intervals()).rows:
-        return {intervals.title: plots.forest(intervals, ratios=result.family != "gaussian")}
-    return {}
+    return result.drawings()
 
 
 def figures(result: Result, made_up: bool) -> dict[str, str]:

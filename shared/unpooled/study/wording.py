@@ -93,8 +93,9 @@ def _table_words(entry: TableEntry) -> Iterator[tuple[list[str], str]]:
         elif step.derive:
             yield [_made(str(step.column), _step_node(step.derive))], f"derive {step.column} = {step.derive}"
         else:
+            what = f"a weight ({step.weight}) from what" if step.weight else "what"
             yield (
-                [f"Makes the column {step.column}: what the model {step.predict} predicts."],
+                [f"Makes the column {step.column}: {what} the model {step.predict} predicts."],
                 f"predict {step.column} with {step.predict}",
             )
 
@@ -156,6 +157,7 @@ def named_columns(plan: StudyPlan) -> list[str]:
     for analysis in plan.analyses.values():
         stated = _parameters(analysis.request)
         names += [name for key in _NAMING for name in stated.get(key, ())]
+        names += [name for name in analysis.request.named_columns if name != PARTY]
         names += [term.column for term in terms_of(analysis.request) if term.column != PARTY]
     return [*{name.casefold(): name for name in names}.values()]
 

@@ -95,6 +95,11 @@ class Sums:
         if self._added == _MAX_ADDED:
             self.fixed()
 
+    def add_rows(self, digits: Floats) -> None:
+        """Each column's sum."""
+        for place, total in enumerate(digits @ np.ones(digits.shape[2]), 1):
+            self.add(place, total)
+
     def add_squares(self, digits: Floats) -> None:
         """Each column times each."""
         count, width, rows = digits.shape

@@ -44,7 +44,7 @@ class Profile:
         powers = [Fixed(part.limbs * numeric, part.low) for part in own.powers]
         spans = [power_span(values.span, power) for power in POWERS[: len(powers)]]
         pooled, sums = pool.sum_exact(np.array(counts), powers, spans)
-        self.count, self.missing, self.holders, self._negative, self.zeros = pooled[:5]
+        self.count, self.missing, self.holders, self.negative, self.zeros = pooled[:5]
         self.moments = Moments(self.count, pooled[5:7], sums)
         self._level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
 
@@ -68,15 +68,15 @@ class Profile:
         return [np.sort(np.concatenate([ends, zeros]), axis=0)[:2] for ends in np.split(self._ends, 2)]
 
     def is_zero(self, ranks: Integers) -> Flags:
-        return np.asarray((self._negative <= ranks) & (ranks < self._negative + self.zeros))
+        return np.asarray((self.negative <= ranks) & (ranks < self.negative + self.zeros))
 
     def at_ranks(self, ranks: Integers, sought: Flags, asked: int, discreet: bool) -> Found:
         """For rows of a rank in each run. Zeros are known from the counts, so they need no search."""
         zero, sought = self.is_zero(ranks), np.broadcast_to(sought, ranks.shape)
-        searched, passed = sought & ~zero, np.where(ranks >= self._negative + self.zeros, self.zeros, 0)
+        searched, passed = sought & ~zero, np.where(ranks >= self.negative + self.zeros, self.zeros, 0)
         targets = searched.nonzero()[-1], (ranks - passed)[searched], self.values.pooled_rows
         part = search(self.pool, self.values.scan, *targets, discreet=discreet, steady=True, asked=asked)
-        found = Found(np.where(sought, 0.0, np.nan), self._negative * zero, self.zeros * zero)
+        found = Found(np.where(sought, 0.0, np.nan), self.negative * zero, self.zeros * zero)
         found.values[searched], found.equal[searched] = part.values, part.equal
         found.below[searched] = part.below + passed[searched]
         return found

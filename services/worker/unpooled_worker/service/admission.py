@@ -14,7 +14,7 @@ from unpooled.protocol.errors import AccessError, DataError, SettingsError, Stor
 from unpooled.protocol.messages import Signed
 from unpooled.protocol.requests import Question, Request
 from unpooled.protocol.studies import DESK_KINDS, POSTED_KINDS
-from unpooled.protocol.views import View
+from unpooled.protocol.views import View, ViewStep
 from unpooled.render.grid import plain
 from unpooled.security.identity import Credentials
 from unpooled_worker.disclosure.policy import Policy
@@ -85,7 +85,7 @@ class Admission:
         asked = {
             name: (name, its) for name, its in ({self._served_as(question.dataset): view} | others).items()
         }
-        tables, views, datasets = self._resolved(asked)
+        tables, views, datasets = self._resolved(asked, request)
         policy.admit(request, datasets, entry["analyst"])
         policy.admit_unapproved(request, entry["analyst"], bool(view))
         return Admitted(request, tables, datasets, views, self._agreements)
@@ -101,7 +101,7 @@ class Admission:
         found = {name: study.plan.table(name) for name in study.plan.tables_of(planned)}
         predicted = partial(self._prediction, study)
         tables, views, datasets = self._resolved(
-            {n: (t.dataset, t.resolved(predicted)) for n, t in found.items()}
+            {n: (t.dataset, t.resolved(predicted)) for n, t in found.items()}, request
         )
         view = views[planned.table].view if planned.table in views else None
         entry["request"] = _logged(request.parameters(), request.kind, tables[planned.table], view)
@@ -134,8 +134,12 @@ class Admission:
         return found
 
     def _resolved(
-        self, asked: Mapping[str, tuple[str, View | None]]
+        self, asked: Mapping[str, tuple[str, View | None]], request: Request[Any, Any]
     ) -> tuple[dict[str, str], dict[str, Viewed], list[str]]:
+        if steps := [ViewStep(sql=sql, column=column) for column, sql in request.derived.items()]:
+            name, (dataset, view) = next(iter(asked.items()))
+            view = view or View()
+            asked = {**asked, name: (dataset, view.model_copy(update={"steps": (*view.steps, *steps)}))}
         tables = {name: self._served_as(dataset) for name, (dataset, _) in asked.items()}
         views = {
             name: Viewed(view, [*dict.fromkeys([tables[name], *map(self._served_as, view.tables)])])
@@ -145,12 +149,12 @@ class Admission:
         datasets = [*tables.values(), *(name for viewed in views.values() for name in viewed.datasets)]
         return tables, views, [*dict.fromkeys(datasets)]
 
-    def _prediction(self, study: KeptStudy, model: str) -> str:
+    def _prediction(self, study: KeptStudy, model: str, what: str) -> str:
         if not (stored := read(StoredAnswer, study.answer_path(model))):
             raise UsageError(f"its table predicts with {model!r}, which has no answer")
         with keeping():
             reply = self._state.released_path(stored.digest).read_bytes()
-        return str(study.plan.analyses[model].request.read(stored.parties, [reply]).expression())
+        return str(study.plan.analyses[model].request.read(stored.parties, [reply]).expression(what))
 
     def _served_as(self, name: str) -> str:
         """SQL takes no heed of letter case."""

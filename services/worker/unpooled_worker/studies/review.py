@@ -74,7 +74,7 @@ def _analyses(study: KeptStudy, analyst: str) -> Iterator[Block]:
     for name, analysis in plan.analyses.items():
         request = analysis.request
         words = [wording.analysis_words(plan, name), f"To {analyst}: {request.lets_out}"]
-        if any(term.column == PARTY for term in wording.terms_of(request)):
+        if PARTY in (*request.named_columns, *(term.column for term in wording.terms_of(request))):
             words.append("It tells the parties apart, so some figures are this party's own.")
         if request.kind == "boost":
             words.append(

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,7 @@ class Agreement:
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
     slots: NDArray[np.int64]
     labels: list[list[str] | None]  # for each column, what its codes stand for; None if too many
+    remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def closed_by_policy(self) -> bool:

@@ -61,15 +61,24 @@ class Rows:
     filtered: bool  # at some party, perhaps
 
     @classmethod
-    def of(cls, table: Table, columns: Integers, complete: bool = False) -> Self:
-        """With at least these columns. With `complete`, only the rows that have a value in each."""
+    def of(cls, table: Table, columns: Integers, complete: Flags | bool = False) -> Self:
+        """With at least these columns.
+
+        With `complete`, only the rows with a value in each, or each flagged.
+        """
         table.require_sound(columns)
         slots, pages = table.agreed.slots, table.shard.pages
-        every = cls(table, pages, slots, table.shard.table.rows, table.watch, bool(table.where) or complete)
+        every = cls(
+            table, pages, slots, table.shard.table.rows, table.watch, bool(table.where or np.any(complete))
+        )
         if table.where:
             table.require_rows("picking rows")
         conditions = [(slot_of(slots, f.column), f.coder) for f in stated_factors(table, table.where)]
-        gaps = slots[columns][every.summary(columns).counts[MISSING] > 0].tolist() if complete else []
+        gaps = (
+            slots[columns][(every.summary(columns).counts[MISSING] > 0) & complete].tolist()
+            if np.any(complete)
+            else []
+        )
         return every._kept(_Filter(conditions, gaps), np.unique(columns)) if conditions or gaps else every
 
     def _kept(self, wanted: _Filter, columns: Integers) -> Self:

@@ -1,6 +1,6 @@
 """A dataset as one request sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -19,6 +19,8 @@ from unpooled_worker.storage.shard import Shard
 from .agreement import Agreement
 from .schema import Columns
 from .spellings import case_clash
+
+_MAX_REMEMBERED = 32
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ class Table:
     def column_pool(self) -> Pool:
         """Those who hold parts of one column: in a split by columns, this party alone."""
         return Pool() if self.agreed.split == "columns" else self.pool
+
+    def remembered[T](self, key: Hashable, work: Callable[[], T]) -> T:
+        """What took rounds to find of these rows. If every party still has it, that takes one."""
+        kept, key = self.agreed.remembered, (key, tuple(self.where), self.limits)
+        found: T | None = kept.get(key)
+        if self.pool.sum(np.array([found is None], np.int64))[0] or found is None:
+            for oldest in list(kept)[:-_MAX_REMEMBERED]:
+                kept.pop(oldest, None)
+            found = kept[key] = work()
+        return found
 
     def require_rows(self, what: str) -> None:
         if (split := self.agreed.split) != "rows":

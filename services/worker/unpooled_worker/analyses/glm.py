@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+import numpy as np
+
+from unpooled.analyses.glm import Glm
+from unpooled.analyses.models import Fitted
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.terms import PARTY
+from unpooled_worker.findings import Release
+from unpooled_worker.models.estimation import coefficients_asked, estimated
+from unpooled_worker.models.model import Model
+from unpooled_worker.sources.source import name_key
+from unpooled_worker.tables.table import Table
+
+
+def compute(request: Glm, table: Table, release: Release) -> Fitted:
+    formula, standardised = request.model, None
+    names = [name_key(variable.term.column) for variable in formula.variables]
+    if request.standardise:
+        if (key := name_key(request.standardise)) not in names or (names.index(key),) not in formula.terms:
+            raise UsageError(f"standardise: {request.standardise!r} is not one of the model's predictors")
+        variables = [*formula.variables]
+        variables[standardised := names.index(key)] = replace(variables[names.index(key)], categorical=True)
+        formula = replace(formula, variables=tuple(variables))
+    if (model := Model(request, formula, table, release)).too_few:
+        return model.nothing()
+    hidden = np.zeros(model.design.width, np.bool_)
+    if request.party_terms == "hidden":
+        if PARTY not in names or standardised == names.index(PARTY):
+            raise UsageError("party_terms: the model has no @party to leave out")
+        hidden = model.design.having(names.index(PARTY))
+        hidden[0] = True  # which is the first party's
+    asked = coefficients_asked(model.design, hidden, request.contrasts, bool(request.test))
+    return estimated(
+        model,
+        replace(asked, by_likelihood=request.test == "lr", standardised=standardised, firth=request.firth),
+    )

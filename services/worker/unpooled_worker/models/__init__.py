@@ -1,0 +1,1 @@
+"""Regression models: their terms, their fits, and what each figure rests on."""

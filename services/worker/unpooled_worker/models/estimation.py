@@ -1,0 +1,340 @@
+"""From a model to the figures that a request wants of it: fits, their combination, and tests."""
+
+import decimal
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unpooled.analyses.models import Fitted
+from unpooled.protocol.errors import UsageError
+from unpooled_worker.aggregates.products import Exact
+from unpooled_worker.arrays import Flags, Floats
+
+from .algebra import CONTEXT, bordered, decimals, swept
+from .cross_products import CrossProducts, is_linear
+from .design import Design
+from .fit import Fit
+from .influence import influence
+from .margins import margin_names, margins
+from .model import Figure, Model
+from .newton import Plan, solve
+from .robust import robust_covariance
+from .support import Support
+lazy from .imputation import imputed
+
+_COUNT_STEP = 5
+Refit = Callable[[Design, CrossProducts, Fit], Fit]
+
+
+@dataclass
+class Asked:
+    """What a request wants."""
+
+    sums: dict[tuple[str, str], Floats]  # by kind and name: each coefficient's multiple
+    tests: dict[str, list[int]] = field(default_factory=dict)  # that these coefficients are 0
+    alike: bool = False  # or rather that they are equal; any of them may then have no estimate
+    by_likelihood: bool = False
+    standardised: int | None = None  # a variable
+    firth: bool = False
+    counts: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # rows, with the coefficient of their people
+    scalars: bool = True  # such as the deviance
+    refit: Refit | None = None  # goes on from the fit of the fixed terms
+
+
+def _contrast(text: str, names: list[str]) -> Floats:
+    """Of such a text as "2 * age - arm[b]"."""
+    term = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    part, found, at = (
+        re.compile(rf"\s*([-+]?)\s*(?:(\d*\.?\d+)\s*\*\s*)?({term})\s*(?=[-+]|$)"),
+        np.zeros(len(names)),
+        0,
+    )
+    while match := part.match(text, at):
+        found[names.index(match[3])], at = (
+            found[names.index(match[3])] + float(match[1] + (match[2] or "1")),
+            match.end(),
+        )
+    if at < len(text) or not found.any() or not np.isfinite(found).all():
+        raise UsageError(
+            f"contrasts: {text!r} is not a sum of the model's terms, which are {', '.join(names)}"[:1000]
+        )
+    return found
+
+
+def _whole_terms(design: Design) -> dict[str, list[int]]:
+    """As R's drop1 has them: those that are not part of an interaction."""
+    terms = design.formula.terms
+    return {
+        ":".join(map(design.title, term)): np.flatnonzero(design.terms == place).tolist()
+        for place, term in enumerate(terms)
+        if not any({*term} < {*other} for other in terms)
+    }
+
+
+def coefficients_asked(design: Design, hidden: Flags, contrasts: Sequence[str], tested: bool) -> Asked:
+    shown = np.flatnonzero(design.fitted & ~hidden)
+    if not len(shown):
+        raise UsageError("the model has no term to show")
+    names, rows = [design.names[at] for at in shown], np.eye(design.width)[shown]
+    sums = {("coefficient", name): row for name, row in zip(names, rows, strict=True)}
+    sums |= {("contrast", text): _contrast(text, names) @ rows for text in contrasts}
+    tests = {name: places for name, places in _whole_terms(design).items() if not hidden[places].any()}
+    return Asked(sums, tests if tested else {})
+
+
+def treatment_of(design: Design) -> int:
+    """The one coefficient of a model's first term."""
+    if len(places := np.flatnonzero(design.terms == 0)) != 1:
+        raise UsageError(
+            f"the treatment {design.title(0)!r} must have two levels or be a number; pick two with `where`"
+        )
+    return int(places[0])
+
+
+class _Found(NamedTuple):
+    """Of one fit: the figures that were asked for, and after them every coefficient."""
+
+    plain: Fit  # of the fixed terms alone
+    fit: Fit
+    values: Exact
+    gradients: Exact
+
+
+def _rubin(found: list[_Found], freedom: float) -> tuple[Any, Any, Floats]:
+    """The combined values and their covariance, and degrees of freedom by Barnard and Rubin."""
+    count, values = len(found), np.array([each.values for each in found])
+    within = sum(each.gradients @ each.fit.covariance @ each.gradients.T for each in found) / count
+    if count == 1:
+        return values[0], within, np.full(values.shape[1], freedom)
+    apart = values - (mean := values.sum(axis=0) / count)
+    total = within + (between := apart.T @ apart * (count + 1) / (count * (count - 1)))
+    lost = (between.diagonal() / total.diagonal()).astype(float)
+    observed = freedom if freedom == math.inf else (freedom + 1) / (freedom + 3) * freedom * (1 - lost)
+    return mean, total, 1 / (lost * lost / (count - 1) + 1 / observed)
+
+
+def _wald(values: Exact, covariance: Exact, alike: bool) -> Decimal:
+    rows = decimals(np.eye(len(values))[1:] - np.eye(len(values))[0] if alike else np.eye(len(values)))
+    inner = rows @ covariance @ rows.T
+    solved, pivots = swept(
+        bordered(inner, rows @ values), np.ones(len(rows), np.bool_), inner.diagonal() * Decimal("1e-12")
+    )
+    return Decimal(-solved[-1, -1] if len(rows) and pivots.all() else "NaN")
+
+
+def _scalars(found: list[_Found], model: Model) -> list[Figure]:
+    def mean(value: Callable[[Fit], Any]) -> float:
+        return math.fsum(float(value(each.fit)) for each in found) / len(found)
+
+    fit, share = (
+        found[0].fit,
+        math.sqrt(
+            2 / (model.clusters.count if model.formula.random and model.clusters else model.rows.count)
+        ),
+    )
+    sizes = {key: mean(lambda fit: fit.variances[key]) for key in fit.variances}  # noqa: B023
+    if not fit.variances and not is_linear(fit.family) and fit.family.has_dispersion:
+        sizes["dispersion", ""] = mean(lambda fit: fit.dispersion)
+    if fit.family.theta:
+        sizes["theta", ""] = mean(lambda fit: fit.family.theta)
+    if len(found) == 1 and not fit.variances:
+        sizes = {
+            ("deviance", ""): float(fit.deviance),
+            ("null_deviance", ""): float(fit.null_deviance),
+        } | sizes
+    scalars = [Figure(*key, value, abs(value) * share) for key, value in sizes.items()]
+    if len(found) == 1:
+        n = model.rows.count
+        error = math.sqrt(n / 2) if fit.family.has_dispersion else float(fit.deviance) / math.sqrt(2 * n)
+        scalars.append(Figure("log_likelihood", "", float(fit.log_likelihood), error))
+    return scalars
+
+
+@np.errstate(all="ignore")
+def estimated(model: Model, asked: Asked) -> Fitted:
+    with decimal.localcontext(CONTEXT):
+        return _Estimation(model, asked).reply()
+
+
+class _Estimation:
+    def __init__(self, model: Model, asked: Asked) -> None:
+        self._model, self._asked, design, request = model, asked, model.design, model.request
+        self._pool, limits = model.table.pool, model.table.limits
+        self._names = [*asked.sums]
+        self._uses = [multiples != 0 for multiples in asked.sums.values()]
+        if (variable := asked.standardised) is not None:
+            for kind, name, code in margin_names(design, model.family, variable):
+                own = [[p.code for p in parts if p.variable == variable] for parts in design.parts[:-1]]
+                alone = np.array([len(parts) == 1 for parts in design.parts[:-1]])
+                self._names.append((kind, name))
+                self._uses.append(
+                    alone
+                    & design.having(variable)
+                    & [code in codes or code == design.codings[variable].base for codes in own]
+                )
+        self._designs = (
+            imputed(design, request.imputations, request.seed) if request.imputations else [design]
+        )
+        self._products = CrossProducts.of(self._designs[0], model.family, self._pool)
+        reported = np.any(self._uses, axis=0)
+        self._support = support = Support(self._designs[0], model.family, self._products, reported)
+        self._shown = support.people >= limits.min_people
+        certain = support.certain * (not asked.firth)
+        self._plan = Plan(
+            design.fitted,
+            ~(reported & self._shown) | asked.alike,
+            certain,
+            asked.firth,
+            request.max_iterations,
+        )
+        self._enough = (
+            support.overall >= limits.min_people
+            and model.rows.people >= limits.people_per_parameter * (reported & self._shown).sum()
+        )
+
+    def _fit(self, design: Design) -> _Found:
+        model, asked = self._model, self._asked
+        products = (
+            self._products
+            if design is self._designs[0]
+            else CrossProducts.of(design, model.family, self._pool)
+        )
+        plain = fit = solve(design, model.family, products, self._plan, self._pool)
+        if asked.refit:
+            fit = asked.refit(design, products, plain)
+        elif model.request.robust or model.clusters:
+            fit = replace(
+                fit, covariance=robust_covariance(design, products, fit, model.clusters, self._pool)
+            )
+        gradients = np.vstack([decimals(np.array([*asked.sums.values()])) @ fit.uncentring, fit.uncentring])
+        values, count = gradients @ fit.beta, len(asked.sums)
+        if asked.standardised is not None:
+            more, theirs = margins(design, fit, asked.standardised)
+            values, gradients = np.insert(values, count, more), np.insert(gradients, count, theirs, axis=0)
+        return _Found(plain, fit, values, gradients)
+
+    def _likelihood_ratio(self, fit: Fit, places: list[int]) -> Decimal:
+        plan = replace(
+            self._plan,
+            free=self._plan.free & ~np.isin(np.arange(len(fit.free)), places),
+            lenient=fit.free | True,
+        )
+        if not plan.free.any():
+            return (fit.null_deviance - fit.deviance) / fit.dispersion
+        less = solve(self._designs[0], self._model.family, self._products, plan, self._pool)
+        gain = (
+            2 * (fit.log_likelihood - less.log_likelihood)
+            if fit.family.theta
+            else less.deviance - fit.deviance
+        )
+        return Decimal(max(gain, Decimal(0)) / fit.dispersion if fit.dispersion else "NaN")
+
+    def reply(self) -> Fitted:
+        model, asked, design, count = self._model, self._asked, self._model.design, len(self._names)
+        found = [*map(self._fit, self._designs)] if self._enough else []
+        lost = np.any([each.fit.lost for each in found], axis=0) if found else design.fitted
+        parameters = int(design.fitted.sum())
+        values, errors, freedom = np.full((3, count), np.nan)
+        if found:
+            by_t = model.family.has_dispersion and not (model.request.robust or model.clusters)
+            means, covariance, freedom = _rubin(found, design.count - parameters if by_t else math.inf)
+            there = np.where([(uses & lost).any() for uses in self._uses], np.nan, 1)
+            values = means[:count].astype(float) * there
+            errors = np.array([variance.sqrt() for variance in covariance.diagonal()[:count]], float) * there
+        terms = [
+            Figure(*name, *own) for name, *own in zip(self._names, values, errors, self._uses, strict=True)
+        ]
+        scalars = (
+            []
+            if not asked.scalars
+            else _scalars(found, model)
+            if found
+            else [
+                Figure(kind, "", np.nan, np.nan) for kind in ("deviance", "null_deviance", "log_likelihood")
+            ]
+        )
+        if len(self._designs) > 1:
+            scalars += [
+                Figure(f"df of {t.kind}", t.name, min(df, 1e9), min(df, 1e9), t.rests_on)
+                for t, df in zip(terms, freedom, strict=False)
+            ]
+        if asked.scalars and model.clusters:
+            scalars.append(Figure("groups", "", model.clusters.count, 0))
+        scalars += [
+            Figure("rows", name, rows, 0, people=int(self._support.people[at]))
+            for name, (rows, at) in asked.counts.items()
+        ]
+        test_df = {}
+        for name, places in asked.tests.items():
+            places = [at for at in places if self._shown[at] and not lost[at]] if asked.alike else places
+            test_df[name], statistic = max(len(places) - asked.alike, 0), np.nan
+            if found and places and self._shown[places].all():
+                own = np.add(places, count)
+                test = (
+                    self._likelihood_ratio(found[0].fit, places)
+                    if asked.by_likelihood
+                    else _wald(means[own], covariance[np.ix_(own, own)], asked.alike)
+                )
+                statistic = float(test)
+            scalars.append(
+                Figure(
+                    "test",
+                    name,
+                    statistic,
+                    np.sqrt(2 * test_df[name] + 4 * statistic),
+                    np.isin(np.arange(design.width), places),
+                )
+            )
+
+        def moves() -> tuple[Floats, Floats]:
+            *own, deviance, null = influence(
+                self._designs[0], found[0].plain, found[0].gradients[:count], self._pool
+            )
+            largest = np.fmax.reduce(
+                np.where([(self._shown | ~uses).all() for uses in self._uses], own / errors, 0), initial=0
+            )
+            plain, least = found[0].plain, model.table.limits.min_people
+            known = {
+                "deviance": deviance,
+                "null_deviance": null,
+                "log_likelihood": deviance
+                / 2
+                * (model.rows.count / float(plain.deviance or 1) if plain.family.has_dispersion else 1),
+                "rows": _COUNT_STEP,
+                "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
+            }
+            return np.array(own), np.array([known.get(s.kind, s.error * largest) for s in scalars])
+
+        coefficients = [design.names.index(name) for kind, name in self._names if kind == "coefficient"]
+        labels = {
+            at: [coding.factor.labels[code] for code in coding.present]
+            for at, coding in design.codings.items()
+            if (design.having(at)[coefficients]).any()
+        }
+        return model.released(
+            self._support,
+            terms,
+            scalars,
+            moves,
+            factors=[
+                [
+                    (
+                        p.variable,
+                        design.codings[p.variable].factor.labels[p.code] if p.variable in labels else p.code,
+                    )
+                    for p in design.parts[at]
+                ]
+                for at in coefficients
+            ],
+            levels={at: [label for label in own if label is not None] for at, own in labels.items()},
+            test_df=test_df,
+            parameters=parameters,
+            iterations=sum(each.fit.iterations for each in found),
+        )

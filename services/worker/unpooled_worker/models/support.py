@@ -1,0 +1,44 @@
+"""Whom each of a model's coefficients rests on. Without rules, nobody asks."""
+
+from functools import cached_property
+
+import numpy as np
+
+from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.findings import least_count
+
+from .cells import Cells
+from .cross_products import CrossProducts, is_linear
+from .crossings import crossings
+from .design import Design
+from .families import Binomial, Family
+
+
+class Support:
+    def __init__(self, design: Design, family: Family, products: CrossProducts, reported: Flags) -> None:
+        self._design, limits, n = design, design.rows.table.limits, design.rows.people
+        self.people, self.certain = np.full(design.width, n), np.zeros(design.width)
+        self.overall, self.between = n, 0  # the fewest people on one side of the outcome; see `Cells`
+        if not limits.watched_levels:
+            return
+        if design.matrix.weights or (design.matrix.offset and is_linear(family)):
+            products = CrossProducts.of(design, family, design.rows.table.pool, raw=True)
+        counted = family.discrete and not isinstance(family, Binomial)
+        self._gram = products.gram
+        self._cells = cells = Cells.of(design, products.gram, counted, reported)
+        sides = cells.effective(design, products.gram) if design.matrix.weights else cells.sides
+        self.overall, self.between = int(least_count(n, sides[0, 0], *sides[:, -1])), cells.between
+        crossed, self._events = crossings(design, counted)
+        misplaced = np.zeros(design.width, np.int64)
+        for at in (at for at, coding in design.codings.items() if coding.misplaced):
+            misplaced[design.having(at)] = misplaced[0] = 1
+        self.people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced)
+        if family.discrete and family.link == ("log" if counted else "logit") and design.formula.intercept:
+            self.certain = cells.certain(limits.min_people)
+
+    @cached_property
+    def basis(self) -> tuple[Integers, Floats]:
+        """As the `own` and the `shares` of a `Basis`. It may take a round."""
+        cells = self._cells
+        differing, shares = cells.outcome_basis(self._design, self._gram)
+        return least_count(cells.for_terms(cells.events, cells.non_events), differing, self._events), shares

@@ -1,0 +1,113 @@
+"""What a fitted regression predicts, as SQL."""
+
+import math
+from typing import Any
+
+import numpy as np
+lazy import duckdb
+
+from unpooled.analyses.models import Fitted, ModelRequest
+from unpooled.analyses.splines import pieces
+from unpooled.protocol.errors import PolicyError, UsageError
+from unpooled.protocol.formulas import Predictor
+from unpooled.protocol.syntax import literal, quoted
+from unpooled.protocol.terms import PARTY, Label, Range
+
+_MEANS = {"identity": "{}", "log": "exp({})", "logit": "1 / (1 + exp(-({})))", "inverse": "1 / ({})"}
+
+
+def _double(value: float) -> str:
+    return f"'{float(value)!r}'::double"
+
+
+def _column(variable: Predictor) -> str:
+    if variable.term.column == PARTY:
+        raise UsageError("a model with the party among its predictors makes no column")
+    return variable.sql or quoted(variable.term.column)
+
+
+def _within(column: str, low: float, high: float) -> str:
+    return f"({column} >= {_double(low)} and {column} < {_double(high)})"
+
+
+def _event(variable: Predictor) -> str:
+    if variable.term.range:
+        return _within(_column(variable), *variable.term.range)
+    return f"({_column(variable)} in ({', '.join(map(literal, variable.term.levels or ()))}))"
+
+
+def event_sql(variable: Predictor) -> str:
+    """Of an event, or of a column of 0 and 1. Any other value in that is an error."""
+    column = _column(variable)
+    other = f"({column}::text || '?')::boolean"
+    plain = f"(case when {column}::double in (0, 1) then {column}::double = 1 else {other} end)"
+    return _event(variable) if variable.term.is_event else plain
+
+
+def _as_number(variable: Predictor) -> str:
+    """A date counts in days since 1970, and a duration in seconds."""
+    column = _event(variable) if variable.term.is_event else _column(variable)
+    moment, span = (f"epoch(try_cast({column}::text as {kind}))" for kind in ("timestamp", "interval"))
+    return f"coalesce(try_cast({column} as double), {moment} / 86400, {span})"
+
+
+def _has_level(variable: Predictor, level: Label | None) -> str:
+    if (term := variable.term).is_event:
+        return f"({'not ' * (level == 'no')}{_event(variable)})"
+    if not term.edges:
+        return f"({_column(variable)} = {literal(level)})"
+    bounds = (-math.inf, *term.edges, math.inf)
+    bins = {str(Range(*bounds[at : at + 2])): bounds[at : at + 2] for at in range(len(bounds) - 1)}
+    return _within(_column(variable), *bins[str(level)])
+
+
+def _spline(x: str, knots: list[float], function: int) -> str:
+    origins, coefficients = pieces(knots)
+    cases = []
+    for piece, (origin, end) in enumerate(zip(origins, [*knots, math.inf], strict=True)):
+        terms = (
+            f"{_double(c)} * pow({x} - {_double(origin)}, {power})"
+            for power, c in enumerate(coefficients[:, function, piece])
+            if c
+        )
+        cases.append(f"when {x} < {_double(end)} then {' + '.join(terms) or 0}")
+    return f"(case {' '.join(cases)} end)"
+
+
+def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str:
+    """A mixed model's is for a group whose random effects are 0."""
+    formula, estimates = request.model, reply.estimates[0, : len(reply.factors)]
+    if estimates.withheld.any() or len(reply.factors) < reply.parameters or not reply.factors:
+        raise PolicyError("the model has a term that is withheld or left out, so it predicts nothing")
+
+    def factor(place: int, level: Label | None) -> str:
+        if spline := (variable := formula.variables[place]).spline:
+            return _spline(_column(variable), reply.knots[spline.name].values.tolist(), int(str(level)))
+        return f"{_has_level(variable, level)}::int" if place in reply.levels else _as_number(variable)
+
+    terms = [
+        " * ".join([_double(estimate), *(factor(*each) for each in factors)])
+        for estimate, factors in zip(estimates.values, reply.factors, strict=True)
+    ]
+    linear = " + ".join(terms + ([_as_number(formula.offset)] if formula.offset else []))
+    known = [
+        " or ".join(_has_level(formula.variables[at], x) for x in levels)
+        for at, levels in reply.levels.items()
+    ]
+    mean = (
+        f"(case when ({') and ('.join(known) or 'true'}) then {_MEANS[request.used_link].format(linear)} end)"
+    )
+    treated = _as_number(formula.outcome)
+    return {"inverse": f"1 / abs(1 - {treated} - {mean})", "overlap": f"abs({treated} - {mean})"}.get(
+        what, mean
+    )
+
+
+def evaluated(sql: str, frame: Any) -> Any:
+    with duckdb.connect() as connection:
+        try:
+            connection.register("frame", frame)
+            found = connection.execute(f"select ({sql})::double as found from frame").fetchnumpy()["found"]
+        except duckdb.Error as error:
+            raise UsageError(f"predict: {str(error).partition('Error: ')[2].splitlines()[0]}") from None
+    return np.ma.filled(found, np.nan)
