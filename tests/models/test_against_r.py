@@ -8,8 +8,10 @@ from scipy import stats
 from cluster import cluster
 
 
-def agrees(fit, wanted, rtol=1e-8):
-    np.testing.assert_allclose(figures(fit.coefficients), figures(wanted["coefficients"]), rtol=rtol)
+def agrees(fit, wanted, rtol=1e-8, atol=0):
+    np.testing.assert_allclose(
+        figures(fit.coefficients), figures(wanted["coefficients"]), rtol=rtol, atol=atol
+    )
     assert "deviance" not in wanted or (fit.rows, fit.deviance) == pytest.approx(
         (wanted["rows"], wanted["deviance"]), rel=1e-10
     )
@@ -30,7 +32,7 @@ async def test_the_trials_models(shared):
         )
         assert fit.knots == {"ns(age, 3)": pytest.approx([*np.quantile(table.age, [0, 1 / 3, 2 / 3, 1])])}
         fit = await running.data.glm('outcome == "1_yes" ~ rx + gender', family="binomial", link="log")
-        agrees(fit, reference(shared, "risk_ratio"))
+        agrees(fit, reference(shared, "risk_ratio"), atol=1e-8)  # R stops 1e-9 short
         agrees(
             await data.glm("y ~ rx + risk", family="poisson", robust=True),
             reference(shared, "robust_poisson"),

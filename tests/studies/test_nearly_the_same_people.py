@@ -103,6 +103,13 @@ async def test_what_else_counts_as_near_and_what_does_not():
         assert not await rounded("eleven fewer", "from data where id >= 1011")
         assert await rounded("ten more fewer", "from data where id >= 1021")
         assert await rounded("one row of one person", "from data where not (id = 1500 and x > 0)")
+        assert await rounded("one row each, but for one", "from data where x > 0 and id <> 1500")
+        assert not await rounded(
+            "old", "from data where age > 70 qualify income = max(income) over (partition by id)"
+        )
+        rank = "rank() over (partition by id order by -income)"
+        other = f"from data where age > 70 qualify {rank} = 1 + (id = {{}})::int"
+        assert await rounded("another row of one", other.format(TABLE.id[TABLE.age > 70].iloc[0]))
         assert await rounded("a party of three more", "from data", [*three, "p3"])
         assert not await rounded("half, with them", "from data where age > 50 or id < 9", [*three, "p3"])
         assert await rounded("half, without", "from data where age > 50")

@@ -12,8 +12,10 @@ from study_helpers import answer, approved, patients, results_of, simple, spread
 import unpooled
 from cluster import cluster, saved
 from unpooled import AccessError, Bins, DataError, Event, PolicyError, Study, StudyError
+from unpooled.study.plan import StudyPlan
 from unpooled.study.results import verify
 from unpooled_worker.cli.audit import audit
+from unpooled_worker.disclosure.state import PartyState
 
 TABLE = patients()
 SHARDS = spread(TABLE)
@@ -137,9 +139,10 @@ async def test_a_study_from_what_a_script_asked():
             Event("died", 1), ["arm", Bins("age", [40, 60]), Event("x", unpooled.Range(0))], family="binomial"
         )
         scored = await data.predict(fit, "p").describe(columns=["p"], by="older", where={"arm": "drug"})
+        pairs = await data.corr(columns=["x", "income"])
         results = await results_of(running, running.federation.studies.from_asked("From a script", "A test"))
     assert [r.to_dict() | {"study": 0} for r in results.values()] == [
-        r.to_dict() | {"study": 0} for r in (fit, scored)
+        r.to_dict() | {"study": 0} for r in (fit, scored, pairs)
     ]
     table = TABLE[TABLE.age > 25].assign(band=lambda t: pd.cut(t.age, [0, 40, 60, 99], right=False))
     table["p"] = smf.logit("died ~ arm + band + I(x >= 0)", table).fit(disp=False).predict(table)
@@ -206,3 +209,38 @@ async def test_a_policy_still_holds_and_two_parties_are_enough():
         answer(running, id)
         results = await running.federation.studies.run(id)
         assert results["fit"].rows == 600 and "closes this column" in results.failures["old"]
+
+
+async def test_what_rests_on_a_rounded_model_says_so():
+    study = Study("t", "p").analysis("all", "mean", "data", columns=["income"])
+    study.table("most", "from data where id > 1002").analysis("fit", "glm", "most", formula="income ~ x")
+    study = Study.parse(
+        study.text + '[tables.scored]\nfrom = "most"\nsteps = [{predict = "fit", column = "p"}]'
+    )
+    async with cluster(SHARDS, policy="strict") as running:
+        results = await results_of(
+            running, study.analysis("p", "mean", "scored", columns=["p"], waive=["rounding"])
+        )
+    assert results["fit"].rounded and "nearly those of an earlier analysis" in " ".join(
+        repr(results["fit"]).split()
+    )
+    assert results["p"].to_dict()["from_rounded"] == ["p"] and "NOT EXACT since p" in results.html()
+
+
+async def test_an_overview_of_some_members_needs_consent_to_just_those():
+    async with cluster(spread(TABLE, 4), policy="strict") as running:
+        some = await running.federation.dataset("data", ["p0", "p1", "p2"])
+        states = [PartyState(settings.audit_path, settings.party) for settings in running.settings]
+        for state in states:
+            state.consent("data")
+        with pytest.raises(PolicyError, match="renew data --parties p0,p1,p2"):
+            await some.describe()
+        assert (await running.data.describe()).rows == 900
+        for state in states:
+            state.consent("data", some.parties)
+        assert (await some.describe()).rows == 675
+
+
+def test_a_table_cannot_change_what_an_earlier_one_reads():
+    study = simple().table("adults", "from data where age > 30").table("data", "from data where age > 80")
+    assert "reads the dataset of this name" in StudyPlan.leniently(study).faults["tables.data"]

@@ -129,7 +129,7 @@ class Parties:
     def is_connected(self, name: str) -> bool:
         return self._roster.rank_of(name) in self._by_rank
 
-    def _members(self) -> list[int]:
+    def members(self) -> list[int]:
         self._roster.revoked = {
             rank for rank, der in self._certificates.items() if self._access.is_revoked(der)
         }
@@ -138,10 +138,10 @@ class Parties:
     def _wanted(self, names: Sequence[str] | None) -> tuple[list[int], list[str]]:
         """Their ranks, and the names that no party has had."""
         if names is None:
-            return self._members(), []
+            return self.members(), []
         ranks = {name: self._roster.rank_of(name) for name in names}
         known = sorted(rank for rank in ranks.values() if rank is not None)
-        if revoked := sorted({*known} - {*self._members()}):
+        if revoked := sorted({*known} - {*self.members()}):
             raise AccessError(f"the certificate of {self._roster.describe(revoked)} is revoked")
         return known, [name for name, rank in ranks.items() if rank is None]
 
@@ -207,7 +207,7 @@ class Parties:
         asked = await link.opening(AskStatus)
         if asked.wait:
             await self._gather(asked.parties, asked.timeout, link.send, streams=False)
-        parties = [self._status(rank) for rank in self._members()]
+        parties = [self._status(rank) for rank in self.members()]
         await link.send(Status(version=VERSION, world_size=self._roster.world_size, parties=parties))
 
     def _status(self, rank: int) -> PartyStatus:

@@ -79,6 +79,7 @@ class Relay:
             async with self._parties.streams(ask.parties, ask.timeout, analyst.send) as streams:
                 if self.draining:  # the analyst asks again once the connection has closed
                     await asyncio.shield(analyst.pipe.broken)
+                order = order.model_copy(update={"whole": len(streams) == len(self._parties.members())})
                 timeout = ask.timeout or self._settings.timeout
                 await self._run(_Relayed(order, analyst.send, streams, timeout, self._metrics))
             outcome = "answered"

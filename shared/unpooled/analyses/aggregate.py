@@ -20,6 +20,8 @@ _PARTS = {"sum": 2, "mean": 2, "sumsq": 3, "var": 3, "std": 3}
 
 
 class Aggregate(Request[Summaries, Values | Scalar | Groups[Values] | Groups[Scalar]]):
+    """Compute one statistic of numeric columns."""
+
     kind, reply = "aggregate", Summaries
     lets_out = "One figure for each column and group."
 

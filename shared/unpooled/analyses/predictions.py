@@ -74,6 +74,12 @@ def _spline(x: str, knots: list[float], function: int) -> str:
     return f"(case {' '.join(cases)} end)"
 
 
+def _sum(terms: list[str]) -> str:
+    """In halves, since a long chain would be nested too deeply."""
+    half = len(terms) // 2
+    return f"({_sum(terms[:half])} + {_sum(terms[half:])})" if half else terms[0]
+
+
 def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str:
     """A mixed model's is for a group whose random effects are 0."""
     formula, estimates = request.model, reply.estimates[0, : len(reply.factors)]
@@ -89,7 +95,7 @@ def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str
         " * ".join([_double(estimate), *(factor(*each) for each in factors)])
         for estimate, factors in zip(estimates.values, reply.factors, strict=True)
     ]
-    linear = " + ".join(terms + ([_as_number(formula.offset)] if formula.offset else []))
+    linear = _sum(terms + ([_as_number(formula.offset)] if formula.offset else []))
     known = [
         " or ".join(_has_level(formula.variables[at], x) for x in levels)
         for at, levels in reply.levels.items()

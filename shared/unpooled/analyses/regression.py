@@ -131,6 +131,11 @@ class Regression(Result):
     def __getitem__(self, term: str) -> dict[str, Any]:
         return self.coefficients[term]
 
+    @property
+    def exact(self) -> bool:
+        """Whether it predicts what the pooled table's model would."""
+        return bool(self._reply.estimates[0].exact.all()) and not self._reply.provenance.from_rounded
+
     def expression(self, what: str = "mean") -> str:
         """SQL for the fitted mean or, from a model of the treatment, for an `inverse` or `overlap` weight."""
         if what != "mean" and (what not in ("inverse", "overlap") or self.family != "binomial"):

@@ -42,6 +42,14 @@ def _method[**P, T](
     request = cast(type[Request[Any, T]], kind)
 
     async def method(self: Dataset, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        for name, other in keywords.items():
+            if isinstance(other, Dataset) and other.view not in (
+                None,
+                None if self.view and self.view.sql else self.view,
+            ):
+                raise UsageError(
+                    f"{name}: it gets the same filters and derived columns, and can have no others"
+                )
         return await self.federation.ask(self, request.of(*arguments, **keywords))
 
     Parameter = inspect.Parameter
@@ -113,7 +121,8 @@ class Dataset:
         """With a column of `inverse` probability or `overlap` weights, from a model of the treatment."""
         if not isinstance(model, Regression):
             raise UsageError("expected the result of glm or mixed")
-        return self.derive(**{name: model.expression(method)})
+        view = (self.view or View()).then(model.expression(method), column=name, rounded=not model.exact)
+        return Dataset(self.federation, self.name, view, self.parties)
 
     schema = _method(Schema)
     flow = _method(Flow)

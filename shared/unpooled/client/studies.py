@@ -16,14 +16,14 @@ from unpooled.protocol.errors import DataError, DeadlineError, PolicyError, Unpo
 from unpooled.protocol.messages import Model, Progress, Status
 from unpooled.protocol.requests import OnProgress, Request
 from unpooled.protocol.studies import POSTED_KINDS, Lookup, Proposal, Standing, text_digest
-from unpooled.protocol.views import View
 from unpooled.render.grid import Grid
 from unpooled.render.result import Result
 from unpooled.security.envelopes import SignedAnswer
 from unpooled.settings import BUSY_SECONDS
-lazy from unpooled.study.dummy import Dummy, meets
+lazy from unpooled.study.dummy import Dummy
 lazy from unpooled.study.file import Study
 lazy from unpooled.study.plan import FLOW, StudyPlan, raise_faults
+lazy from unpooled.study.rehearsal import explained, sound_part, unmet
 lazy from unpooled.study.results import Record, StudyResults
 
 # After one of these the study cannot go on for now. Any other error is one analysis's own.
@@ -70,10 +70,12 @@ class StudyStatus(Result):
             [party, *(found.get(key, "") for key in ("state", "until", "reason"))]
             for party, found in self.parties.items()
         ]
+        ended = {found["state"] for found in self.parties.values()} & {"closed", "revoked", "expired"}
         note = (
             f"Not approved by {', '.join(self.waiting)}." if self.waiting else "Every party has approved it."
         )
-        return [Grid(["party", "state", "until", "reason"], rows, f"Study {self.id}", notes=[note])]
+        notes = [f"It is {min(ended)}, for good." if ended else note]
+        return [Grid(["party", "state", "until", "reason"], rows, f"Study {self.id}", notes=notes)]
 
 
 class Studies:
@@ -88,7 +90,9 @@ class Studies:
 
     async def propose(self, study: Study | str | Path) -> StudyStatus:
         """A party that is away gets it when it returns."""
-        proposal = await self._proposal(_study(study))
+        proposal = await self._proposal(study := _study(study))
+        if amended := study.document().get("amends"):
+            await self._find(amended)
         return StudyStatus(proposal, await self._tell(proposal.parties, "propose", proposal, proposal.id))
 
     async def status(self, study: Study | str | Path) -> StudyStatus:
@@ -126,6 +130,8 @@ class Studies:
             except UnpooledError as error:
                 answers.pop(name, None)
                 failures[name] = str(error)
+        if len(failures) > 1 and not answers and len(causes := {*failures.values()}) == 1:
+            raise DataError(causes.pop())
         record = Record(
             proposal=proposal, authority=self._federation.authority, answers=answers, failures=failures
         )
@@ -149,23 +155,17 @@ class Studies:
                 faults[f"dataset {name}"] = str(error)
                 continue
             replies = Outline().read(answer.parties, answer.replies)
-            dummies[name] = Dummy(replies, lambda column, name=name: plan.expectation(name, column))  # type: ignore[misc]
-        faults |= _unmet(plan, dummies)
+            dummies[name] = Dummy(replies, plan, name)
+        faults |= unmet(plan, dummies)
         results = None
-        if sound := _sound_part(study, plan, parties, dummies):
+        if sound := sound_part(study, plan, parties, dummies):
             results = await self._on_dummies(sound, parties, dummies)
-            broken = {name: why for each in dummies.values() for name, why in each.outline.faults.items()}
             for name, failure in results.failures.items():
-                # The dummy data lacks a column that has a fault, so say what is wrong with the real one.
-                real = next(
-                    (
-                        why
-                        for column, why in broken.items()
-                        if f"no column {column!r}" in failure or f'"{column}" not found' in failure
-                    ),
-                    None,
+                faults |= (
+                    {}
+                    if name.startswith(FLOW) and faults
+                    else {f"analyses.{name}": explained(failure, dummies)}
                 )
-                faults |= {} if name.startswith(FLOW) and faults else {f"analyses.{name}": real or failure}
         raise_faults(faults)
         assert results is not None
         return StudyResults(results.record.model_copy(update={"made_up": True}))
@@ -210,9 +210,13 @@ class Studies:
                 await asyncio.sleep(random.uniform(0.05, 0.5))
 
     async def _parties(self, plan: StudyPlan) -> tuple[str, ...]:
-        if plan.heading.parties:
-            return tuple(sorted({*plan.heading.parties}))
         names = [party.name for party in (await self._federation.status()).parties]
+        if stated := plan.heading.parties:
+            if None not in names and (unknown := sorted({*stated} - {*names})):
+                raise UsageError(
+                    f"parties: {unknown[0]!r} is no member; there are {', '.join(map(str, names))}"
+                )
+            return tuple(sorted({*stated}))
         if None in names:  # the tracker has yet to meet one
             names = [party.name for party in (await self._federation.status(wait=True)).parties]
         return tuple(sorted(map(str, names)))
@@ -225,8 +229,8 @@ class Studies:
         """A study that names no parties has those of its proposal, whoever has joined since."""
         is_id = isinstance(study, str) and len(study) == 12 and not study.strip("0123456789abcdef")
         own = None if is_id else _study(study)
-        if own and StudyPlan.of(own).heading.parties:
-            return await self._proposal(own)
+        if own and (named := StudyPlan.of(own).heading.parties):
+            return Proposal(text=own.text, analyst=self._federation.analyst, parties=tuple(sorted(named)))
         lookup = Lookup(text_digest=text_digest(own.text)) if own else Lookup(id=str(study))
         for party in (await self._federation.status()).parties:
             if party.name and party.connected:
@@ -261,43 +265,3 @@ class Studies:
 
 def _study(given: Study | str | Path) -> Study:
     return given if isinstance(given, Study) else Study.load(given)
-
-
-def _unmet(plan: StudyPlan, dummies: dict[str, Dummy]) -> dict[str, str]:
-    """The expectations that the datasets' types already tell against."""
-    faults, known = {}, {name.casefold() for name in plan.made_columns}
-    for dataset, dummy in dummies.items():
-        for column, holds in dummy.outline.holds.items():
-            known |= {column.casefold(), f"{dataset}.{column}".casefold()}
-            if (expected := plan.expectation(dataset, column)) and not meets(holds, expected):
-                faults[f"columns.{column}"] = (
-                    f"the study expects {expected.type}, but {dataset} holds {holds}"
-                )
-    if len(dummies) == len(plan.datasets) and not plan.faults:
-        faults |= {
-            f"columns.{name}": "no dataset or table has this column"
-            for name in plan.expected
-            if name.casefold() not in known
-        }
-    return faults
-
-
-def _sound_part(
-    study: Study, plan: StudyPlan, parties: tuple[str, ...], dummies: dict[str, Dummy]
-) -> Study | None:
-    """What can be run in spite of the faults that are known."""
-    if not plan.faults:
-        return study
-    served, document = set(map(str.lower, dummies)), study.document()
-
-    def sound(table: str) -> bool:
-        found = plan.table(table)
-        return all(name.lower() in served for name in (found.dataset, *(found.view or View()).tables))
-
-    analyses = {
-        n: document["analyses"][n]
-        for n, a in plan.analyses.items()
-        if not n.startswith(FLOW) and all(map(sound, plan.tables_of(a)))
-    }
-    tables = {name: document["tables"][name] for name in plan.tables}
-    return Study("?", "?", parties).with_sections(tables=tables, analyses=analyses) if analyses else None

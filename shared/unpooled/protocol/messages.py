@@ -105,6 +105,7 @@ class Order(Model):
     request: Signed
     rank: Rank = 0  # among the parties of this request
     world_size: int = 1
+    whole: bool = True  # they are all the members
     near: bool = False  # as in Welcome
 
 

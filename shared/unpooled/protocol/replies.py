@@ -16,12 +16,16 @@ class Provenance(Model):
     waived: tuple[str, ...] = ()
     study: str | None = None  # its id
     rules: str = ""  # in words, for a study's report
+    near_earlier: bool = False  # some figures are rounded for resting on nearly the people of earlier ones
+    from_rounded: tuple[str, ...] = ()  # the columns that a rounded model has predicted
     made_up: bool = False
 
     def __str__(self) -> str:
         made = self.overview_made and f"overview of {self.overview_made[:16].replace('T', ' ')} UTC"
         waived = (f"{name} waived" for name in self.waived)
-        return ", ".join(filter(None, [self.policy, made, *waived, "MADE UP" * self.made_up]))
+        near = "rounded where its people are nearly those of an earlier analysis" * self.near_earlier
+        inexact = (f"NOT EXACT since {name} is from a rounded model" for name in self.from_rounded)
+        return ", ".join(filter(None, [self.policy, made, *waived, near, *inexact, "MADE UP" * self.made_up]))
 
     def to_dict(self) -> dict[str, Any]:
         return {"policy": self.policy} | self.model_dump(

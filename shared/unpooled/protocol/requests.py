@@ -61,7 +61,7 @@ def as_names(names: Any) -> Any:
 def as_numbers(given: Any) -> list[float]:
     try:
         return [*np.asarray(given, float).reshape(-1).tolist()]
-    except TypeError, ValueError:
+    except TypeError, ValueError, OverflowError:
         raise ValueError("expected numbers") from None
 
 

@@ -39,7 +39,10 @@ def expression(text: str, what: str) -> Node:
 def as_sql(node: Node) -> str:
     with duckdb.cursor() as cursor:
         tree = json.dumps({"error": False, "statements": [{"node": node}]})
-        return str(cursor.execute("select json_deserialize_sql(?)", [tree]).fetchall()[0][0])
+        try:
+            return str(cursor.execute("select json_deserialize_sql(?)", [tree]).fetchall()[0][0])
+        except duckdb.SerializationException:
+            raise LimitError("the SQL is nested too deeply; put brackets round parts of a long sum") from None
 
 
 def literal(value: object) -> str:

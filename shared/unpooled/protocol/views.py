@@ -19,6 +19,7 @@ class ViewStep(Model):
     sql: Sql
     column: ColumnName | None = None
     label: ColumnName | None = None  # for a filter, in a cohort's flow
+    rounded: bool = False  # it is what a rounded model predicts
 
 
 class NamedView(Model):
@@ -46,7 +47,7 @@ class View(Model):
             raise UsageError("the query reads no dataset; a view reads no file")
         return view
 
-    def then(self, sql: str, **step: str | None) -> View:
+    def then(self, sql: str, **step: str | bool | None) -> View:
         view = self._checked(**dict(self) | {"steps": [*self.steps, {"sql": sql, **step}]})
         return view._naming(
             syntax.expression(sql, repr(step["column"]) if "column" in step else "the filter")

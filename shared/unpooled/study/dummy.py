@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ from unpooled.protocol.terms import as_label, written
 from unpooled.protocol.types import DATED, LABELLED, ValueType, days_of
 
 from .file import Expectation
+from .plan import StudyPlan
 
 USUAL_ROWS, MAX_VALUES = 1000, 5_000_000
-_ID = re.compile(r"(?i:(^|[\W_])(id|no|nr|number|key)$)|[a-z]I[dD]$")
+LIKE_AN_ID = re.compile(r"(?i:(^|[\W_])(id|no|nr|number|key)$)|[a-z]I[dD]$")
 _SHARES = np.arange(1, 20) / 20
 _NUMBERS: tuple[ValueType, ...] = ("integer", "long", "decimal", "single", "float")
 _TYPES: dict[str, tuple[ValueType, ...]] = {  # those that meet an expected type; the first is the usual one
@@ -32,12 +33,25 @@ _TYPES: dict[str, tuple[ValueType, ...]] = {  # those that meet an expected type
 
 
 def meets(holds: ValueType, expected: Expectation) -> bool:
-    return not expected.type or holds == "nothing" or holds in _TYPES.get(expected.type, (expected.type,))
+    if holds == "nothing":
+        return True
+    values = [*(expected.range or ()), *map(as_label, expected.levels or ())]
+    if holds in LABELLED:
+        fits = not expected.range
+    else:
+        fits = all(_is_date(x) if holds in DATED else not isinstance(x, str) for x in values)
+    return fits and (not expected.type or holds in _TYPES.get(expected.type, (expected.type,)))
+
+
+def _is_date(value: object) -> bool:
+    with suppress(ValueError):
+        return isinstance(value, str) and days_of(value) is not None
+    return False
 
 
 class Dummy:
-    def __init__(self, replies: list[OutlineReply], expecting: Callable[[str], Expectation | None]) -> None:
-        self.outline, self._expecting = replies[0], expecting
+    def __init__(self, replies: list[OutlineReply], plan: StudyPlan, dataset: str) -> None:
+        self.outline, self._plan, self._dataset = replies[0], plan, dataset
         overviews = [reply.overview for reply in replies if reply.overview]
         self._levels = {name: found for each in overviews for name, found in each.levels.items()}
         plain = [each.model_copy(update={"levels": {}}) for each in overviews]
@@ -64,21 +78,29 @@ class Dummy:
         folder.mkdir()
         (table, person), paths = self.table(), [folder / f"{party}.toml" for party in range(parties)]
         stated = {"person": self.outline.person} if self.outline.person else {}
+        by_columns = self.outline.split != "rows" and table.num_columns >= parties
+        stated |= {"split": "columns"} if by_columns else {}
         for party, path in enumerate(paths):
-            with pa.ipc.new_file(path.with_suffix(".arrow"), table.schema) as file:
-                file.write_table(table.filter(person % parties == party))
+            own = (
+                table.select(range(party, table.num_columns, parties))
+                if by_columns
+                else table.filter(person % parties == party)
+            )
+            with pa.ipc.new_file(path.with_suffix(".arrow"), own.schema) as file:
+                file.write_table(own)
             path.write_text(tomli_w.dumps({"path": f"{party}.arrow"} | stated), "utf-8")
         return paths
 
     def _column(self, name: str, holds: ValueType, person: NDArray[Any], turn: NDArray[Any]) -> pa.Array:
         chance = np.random.default_rng([zlib.crc32(name.encode()), self.rows])
-        expected, figures = self._expecting(name) or Expectation(), self._figures.get(name, {})
+        expected, figures = self._plan.expectation(self._dataset, name), self._figures.get(name, {})
+        expected = expected if expected and meets(holds, expected) else Expectation()
         if holds == "nothing":
             holds = _TYPES.get(expected.type or "number", (expected.type,))[0]  # type: ignore[assignment]
         labels, weights = self._labels(name, holds, expected)
         if labels:
             values = np.array(labels)[chance.choice(len(labels), self.rows, p=weights / weights.sum())]
-        elif _ID.search(name) and not expected.range:
+        elif LIKE_AN_ID.search(name) and not expected.range:
             values = (person + 1) * 10_000 + turn  # so that it joins, and belongs to one person
         elif holds in LABELLED:
             values = np.char.mod("%d" if holds == "long" else "made-up %d", chance.integers(1, 4, self.rows))
@@ -102,6 +124,10 @@ class Dummy:
         ):
             counts = {}
         stated = [written(as_label(level)) for level in expected.levels or ()]
+        # Where the overview cannot tell a misspelt label from a rare one, take the analyst's word.
+        if not stated and (not found or found.unlisted) and (holds == "text" or not self._figures):
+            stated = [*map(written, self._plan.implied_levels(name))]
+            stated += ["made-up 1"] * (holds == "text" and len({*stated, *counts}) == 1)
         stated = stated if holds != "truth" or stated else ["false", "true"]
         counts = dict.fromkeys(stated, max(sum(counts.values()) // 20, 1)) | counts
         return [*counts], np.array([*counts.values()], float)
@@ -114,7 +140,7 @@ class Dummy:
         if len(known) < 2:
             return (0, 1), ends or ((18_000, 19_000) if holds in DATED else (0, 100))
         shares, values = np.array(known).T
-        values, step = np.sort(values), np.ptp(values) / len(values)
+        values, step = np.sort(values), np.ptp(values) / len(values) or 9
         low = max(values[0] - step, 0) if values[0] >= 0 else values[0] - step
         return [0, *shares, 1], np.clip([low, *values, values[-1] + step], *(ends or (None, None)))
 

@@ -87,7 +87,7 @@ class Study:
     def document(self) -> dict[str, Any]:
         try:
             return tomllib.loads(self.text)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"the study file is not valid TOML: {error}") from None
 
     def _write(self, document: dict[str, Any]) -> Self:
@@ -126,20 +126,26 @@ class Study:
         tables: dict[tuple[str, View | None], str] = {}
         models: dict[str, dict[str, str | None]] = {}
         entries: list[tuple[str, dict[str, Any]]] = []
-        for dataset, view, request, prediction in asked:
+
+        def table(dataset: str, view: View | None) -> str:
             if view and (dataset, view) not in tables:
                 tables[dataset, view] = f"table_{len(tables) + 1}"
                 self._add("tables", tables[dataset, view], _table_entry(dataset, view, models))
-            entry = request.kind, {"table": tables.get((dataset, view), dataset), **_stated(request)}
-            if request.kind != "schema" and entry not in entries:
-                entries.append(entry)
-                self.analysis(name := f"{request.kind}_{len(entries)}", request.kind, **entry[1])
+            return tables.get((dataset, view), dataset)
+
+        for dataset, view, request, prediction in asked:
+            if request.kind in ("schema", "per_row"):
+                continue
+            keys = {"table": table(dataset, view), **_stated(request)}
+            for other in request.other_datasets if view and not view.sql else ():
+                keys["validation"] = table(other, view)
+            if (request.kind, keys) not in entries:
+                entries.append((request.kind, keys))
+                self.analysis(name := f"{request.kind}_{len(entries)}", request.kind, **keys)
                 with suppress(PolicyError, UsageError):  # not every model predicts, or gives weights
                     for what in PREDICTED:
-                        models[prediction(what) if prediction else ""] = {
-                            "predict": name,
-                            "weight": None if what == "mean" else what,
-                        }
+                        step = {"predict": name, "weight": None if what == "mean" else what}
+                        models |= {prediction(what): step} if prediction else {}
         return self
 
     def __repr__(self) -> str:
@@ -158,7 +164,8 @@ def _table_entry(dataset: str, view: View, models: dict[str, Any]) -> Any:
 
 def _stated(request: Request[Any, Any]) -> dict[str, Any]:
     """The parameters that are not left at their defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(request)}
+    kind: Any = next(base for base in type(request).__mro__ if "kind" in vars(base))
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     given = request.parameters().items()
     return {name: value for name, value in given if value != defaults[name] and value not in ((), {})}
 

@@ -16,10 +16,12 @@ from unpooled import analyses
 from unpooled.analyses.aggregate import Statistic
 from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.flow import Flow
+from unpooled.analyses.models import ModelRequest
 from unpooled.protocol import spellings, syntax
 from unpooled.protocol.errors import StudyError, UnpooledError, UsageError, explain
 from unpooled.protocol.requests import Request, Spelling
-from unpooled.protocol.terms import Range
+from unpooled.protocol.terms import Label, Range, Term
+from unpooled.protocol.types import days_of
 from unpooled.protocol.views import NamedView, View
 
 from .file import PREDICTED, Expectation, Heading, Study, TableEntry, TableStep
@@ -54,7 +56,7 @@ class StudyTable:
     view: View | None = None
     models: tuple[str, ...] = ()  # the analyses whose predictions it has
 
-    def resolved(self, prediction: Callable[[str, str], str]) -> View | None:
+    def resolved(self, prediction: Callable[[str, str], dict[str, Any]]) -> View | None:
         """With each model's SQL in its place."""
         if not self.view or not self.models:
             return self.view
@@ -64,7 +66,7 @@ class StudyTable:
         }
         for view in (document, *document["named"]):
             for step in view["steps"]:
-                step["sql"] = prediction(*own[step["sql"]]) if step["sql"] in own else step["sql"]
+                step |= prediction(*own[step["sql"]]) if step["sql"] in own else {}
         return View.model_validate(document)
 
 
@@ -123,6 +125,8 @@ class StudyPlan:
             yield
         except ValidationError as error:
             self.faults[place] = explain(error)
+        except RecursionError, OverflowError:
+            self.faults[place] = "it is nested too deeply, or has too large a number"
         except UnpooledError as error:
             self.faults[place] = str(error)
 
@@ -155,6 +159,9 @@ class StudyPlan:
 
     def _add_table(self, name: str, stated: Any) -> None:
         _check_name(name, self.tables)
+        for earlier, table in self.tables.items():
+            if name.lower() in map(str.lower, (table.dataset, *(table.view.tables if table.view else ()))):
+                raise UsageError(f"the table {earlier} reads the dataset of this name; give this one another")
         entry = TableEntry.model_validate({"sql": stated} if isinstance(stated, str) else stated)
         if bool(entry.sql) == bool(entry.source):
             raise UsageError("a table has either `sql` or `from`")
@@ -163,6 +170,8 @@ class StudyPlan:
         for step in entry.steps:
             view = _then(view, step)
             models += [step.predict] if step.predict else []
+        for tree in trees_of(entry):  # a party could not show or run one that is nested too deeply
+            syntax.as_sql(tree)
         # Its SQL may name the tables before it. Those come along, and their datasets take their place.
         named, datasets = {each.name: each for each in view.named}, [base.dataset] if base.dataset else []
         for used in view.tables:
@@ -207,6 +216,11 @@ class StudyPlan:
         self.expected[name] = expected = Expectation.model_validate(stated)
         if expected.range and list(expected.range) != sorted(expected.range):
             raise UsageError("range: expected the lower end first")
+        try:
+            [days_of(end) for end in expected.range or () if isinstance(end, str)]
+        except ValueError:
+            del self.expected[name]
+            raise UsageError("range: expected two numbers, or two dates such as 2024-01-31") from None
 
     def _add_flows(self) -> None:
         """Last, so that they round no figure that the study asks for."""
@@ -216,9 +230,36 @@ class StudyPlan:
             if used and name.lower() not in counted and self.tables[name].view:
                 self.analyses[FLOW + name] = StudyAnalysis(name, Flow(from_dataset=True))
 
+    def implied_levels(self, column: str) -> list[Label]:
+        """Those that its analyses take the column to have."""
+        found: list[Label] = []
+        for request in (each.request for each in self.analyses.values()):
+            fields = [
+                value
+                for own in vars(request).values()
+                for value in (own if isinstance(own, tuple) else [own])
+            ]
+            terms = [
+                term
+                for term in fields
+                if isinstance(term, Term) and term.column.casefold() == column.casefold()
+            ]
+            found += [level for term in terms for level in term.levels or ()]
+            if isinstance(request, ModelRequest) and (request.family, request.model.outcome.term) == (
+                "binomial",
+                Term(column=column),
+            ):
+                found += [0, 1]
+        return found
+
     def expectation(self, dataset: str, column: str) -> Expectation | None:
         by_key = {name.casefold(): expected for name, expected in self.expected.items()}
         return by_key.get(f"{dataset}.{column}".casefold()) or by_key.get(column.casefold())
+
+
+def trees_of(entry: TableEntry) -> list[syntax.Node]:
+    steps = [syntax.expression(sql, "a step") for step in entry.steps if (sql := step.filter or step.derive)]
+    return [syntax.parsed(entry.sql), *steps] if entry.sql else steps
 
 
 def raise_faults(faults: dict[str, str]) -> None:

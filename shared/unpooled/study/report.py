@@ -88,7 +88,7 @@ def _methods(found: Findings, release: str) -> Iterator[Block]:
         [_marks(*pair) for pair in found.results.items()],
         "Figures",
     )
-    yield "A figure with no mark is the one that the pooled table gives. ~ marks a rounded one."
+    yield "~ marks a rounded figure. Any other is the pooled table's, unless its note says NOT EXACT."
     versions = [
         [party, dataset, version] for party, own in found.data.items() for dataset, version in own.items()
     ]
@@ -98,6 +98,17 @@ def _methods(found: Findings, release: str) -> Iterator[Block]:
         yield from table_blocks(found.plan, name)
 
 
+def _shown(found: Findings) -> list[str]:
+    """Without the flows that nobody asked for and that exclude nobody, unless they are all there is."""
+    flows = {name: result for name, result in found.results.items() if isinstance(result, CohortFlow)}
+    idle = [
+        name
+        for name, flow in flows.items()
+        if name.startswith(FLOW) and all(step["excluded"] == 0 for step in flow.steps[1:])
+    ]
+    return [name for name in found.plan.analyses if name not in idle[len(idle) == len(flows) :]]
+
+
 def html(found: Findings, release: str) -> str:
     heading, proposal = found.plan.heading, found.proposal
     author = f", proposed by {proposal.analyst}" if proposal.analyst else ""
@@ -105,7 +116,7 @@ def html(found: Findings, release: str) -> str:
     document = Document(
         heading.title + " (made up)" * found.made_up, [Alert(MADE_UP)] * found.made_up + opening
     )
-    names = [*found.plan.analyses]
+    names = _shown(found)
     for name in sorted(names, key=lambda name: found.plan.analyses[name].request.kind != "flow"):
         title = f"Flow of people: {name.removeprefix(FLOW)}" if name.startswith(FLOW) else name
         blocks: list[Block] = [] if name.startswith(FLOW) else [analysis_words(found.plan, name)]
@@ -121,7 +132,7 @@ def html(found: Findings, release: str) -> str:
 def text(found: Findings) -> str:
     opening: list[Block] = [Alert(MADE_UP) if found.made_up else f"Study {found.proposal.id}"]
     document = Document(found.plan.heading.title, opening)
-    for name in found.plan.analyses:
+    for name in _shown(found):
         result = found.results.get(name)
         failure = Alert(f"It failed: {found.failures.get(name)}")
         document.sections.append((name, [failure] if result is None else [*result.grids()]))

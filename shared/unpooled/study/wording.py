@@ -1,6 +1,7 @@
 """A study's tables and analyses in plain words. The SQL and the keys beside them are what runs."""
 
 import dataclasses
+import re
 import tomllib
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from unpooled.render.document import Beside, Block
 from unpooled.render.grid import Grid
 
 from .file import Expectation, TableEntry
-from .plan import StudyPlan
+from .plan import StudyPlan, trees_of
 
 _SIGNS = {
     "COMPARE_EQUAL": "is",
@@ -32,7 +33,7 @@ def _sql(node: Node) -> str:
     query = syntax.parsed("select 1") | {
         "select_list": [{key: value for key, value in node.items() if key != "alias"}]
     }
-    return syntax.as_sql(query).removeprefix("SELECT ")
+    return re.sub(r'"(\w+)"\(', r"\1(", syntax.as_sql(query).removeprefix("SELECT "))
 
 
 def _condition(node: Node, nested: bool = False) -> str:
@@ -57,12 +58,34 @@ def _made(name: str, node: Node) -> str:
     return f"Makes the column {name}: {f'whether {_condition(node)}' if is_condition else _sql(node)}."
 
 
+def _renames(tree: Node) -> bool:
+    """Whether it gives columns other names, or picks them, without naming them as usual."""
+    return any(
+        {"rename_list", "column_name_alias", "aliases", "pivots"}
+        & {key for key, value in node.items() if value}
+        or node.get("type") == "SET_OPERATION_NODE"
+        or (node.get("class") == "STAR" and {"expr", "columns"} & node.keys())
+        or (
+            node.get("class") in ("FUNCTION", "OPERATOR")
+            and any(part.get("expression", part).get("class") == "STAR" for part in syntax.parts(node))
+        )
+        for node in syntax.every(tree)
+    )
+
+
 def _query_words(node: Node) -> Iterator[str]:
     names = [*dict.fromkeys(table["table_name"] for table in syntax.tables(node))]
     yield f"Takes the rows of {', together with those of '.join(names)}."
-    inner = [each for each in syntax.every(node) if each.get("type") == "SELECT_NODE" and each is not node]
-    if inner:
-        yield "It has queries inside it, which only the SQL shows."
+    for join in (each for each in syntax.every(node.get("from_table", {})) if each.get("type") == "JOIN"):
+        on = (
+            _condition(join["condition"])
+            if "condition" in join
+            else f"they have the same {', '.join(join.get('using_columns', ['columns']))}"
+        )
+        yield f"Pairs rows where {on} ({join['join_type'].lower()} join)."
+    inner = any(each.get("type") == "SELECT_NODE" and each is not node for each in syntax.every(node))
+    if inner or _renames(node) or node.get("modifiers"):
+        yield "It does more than these words say, so read the SQL."
     if condition := node.get("where_clause"):
         yield f"Keeps those where {_condition(condition)}."
     if groups := node.get("group_expressions"):
@@ -150,9 +173,7 @@ def named_columns(plan: StudyPlan) -> list[str]:
     """Those that its SQL and its analyses name. Some may be columns that it makes."""
     names: list[str] = []
     for entry in plan.entries.values():
-        trees = [syntax.parsed(entry.sql)] if entry.sql else []
-        trees += [_step_node(sql) for step in entry.steps if (sql := step.filter or step.derive)]
-        for node in (node for tree in trees for node in syntax.every(tree)):
+        for node in (node for tree in trees_of(entry) for node in syntax.every(tree)):
             names += [*node.get("column_names", ())[-1:], *node.get("using_columns", ())]
     for analysis in plan.analyses.values():
         stated = _parameters(analysis.request)
@@ -163,12 +184,9 @@ def named_columns(plan: StudyPlan) -> list[str]:
 
 
 def uses_every_column(plan: StudyPlan) -> list[str]:
-    """The analyses that name no columns, and the tables that pick theirs by a pattern."""
+    """The analyses that name no columns, and the tables that rename theirs or pick them by a pattern."""
     found = [name for name, each in plan.analyses.items() if getattr(each.request, "columns", ()) is None]
-    for name, entry in plan.entries.items():
-        texts = [entry.sql, *(step.filter or step.derive for step in entry.steps)]
-        found += [name] * any("columns" in text.lower() for text in texts if text)
-    return found
+    return found + [name for name, entry in plan.entries.items() if any(map(_renames, trees_of(entry)))]
 
 
 def expected_words(expected: Expectation) -> str:

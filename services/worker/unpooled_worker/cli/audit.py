@@ -31,7 +31,7 @@ def audit(
     until: date | None = None,
     show: bool = False,
     out: Path | None = None,
-    last: int = 20,
+    last: int | None = None,
     format: Literal["table", "json"] = "table",
 ) -> None:
     """Verify a party's audit log, and show who asked what.
@@ -53,7 +53,7 @@ def audit(
     out
         With --show, a folder for the models among them.
     last
-        How many entries the table shows. Every line is verified.
+        How many entries the table shows: 20, or all that are picked. Every line is verified.
     format
         A table, or every entry in full as a line of JSON.
     """
@@ -74,12 +74,13 @@ def audit(
         for entry in chosen():
             print(json.dumps(entry))
         return
-    latest: deque[dict[str, Any]] = deque(maxlen=max(last, 1))
+    most = max(last, 1) if last is not None else None if any([study, analyst, since, until]) else 20
+    latest: deque[dict[str, Any]] = deque(maxlen=most)
     for entry in chosen():
         # An outcome stands for its request's line.
         for earlier in [e for e in latest if e["event"] == "asked" and e.get("id") == entry.get("id")]:
             latest.remove(earlier)
-        latest += [entry] * (not show or "released" in entry)
+        latest += [entry] * (not show or ("released" in entry and "again" not in entry))
     print_table(["time (UTC)", "analyst", "request", "outcome"], [*map(_row, latest)])
     for entry in latest if show else ():
         print("", printable(" ".join(map(str, _row(entry)[:3]))), _shown(file, entry, out), sep="\n")
@@ -137,7 +138,7 @@ def _row(entry: dict[str, Any]) -> list[object]:
     marks = _marks(head) if entry["format"] > 1 else [2] * sum(map(len, head.get("withheld", {}).values()))
     counts = {"rounded": marks.count(1), "withheld": sum(mark > 1 for mark in marks)}
     detail = entry.get("reason") or ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-    outcome = ": ".join(filter(None, [entry["event"], detail]))
+    outcome = ": ".join(filter(None, [entry["event"] + " again" * ("again" in entry), detail]))
     return [
         entry["time"][:19].replace("T", " "),
         entry.get("analyst"),

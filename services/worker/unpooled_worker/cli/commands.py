@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from unpooled.cli.flags import with_settings
 from unpooled.protocol.errors import SettingsError
+from unpooled.protocol.spellings import names
 from unpooled_worker.service.settings import WorkerSettings
 lazy from unpooled_worker.disclosure.state import PartyState
 lazy from unpooled_worker.service.audit import AuditLog
@@ -31,17 +32,21 @@ def worker(*, data: Annotated[list[str] | None, Parameter(negative=())] = None, 
     serve(loaded)
 
 
-def renew(dataset: str, /, *, party: Party = None, audit_path: AuditPath = None) -> None:
+def renew(dataset: str, /, *, parties: str = "", party: Party = None, audit_path: AuditPath = None) -> None:
     """Agree that a dataset's overview is made anew. That happens at the next request, once every party has.
 
     Parameters
     ----------
     dataset
         Its name in FEDERATED_DATA.
+    parties
+        If it is to be of only some of the members: their names, with commas between them.
     """
     log, party = log_and_party(audit_path, party)
     if dataset not in (served := PartyState.served(log)[party]):
         raise SettingsError(f"{party} serves no dataset {dataset!r}, only {', '.join(served)}")
-    AuditLog(log).write("consent", party=party, dataset=dataset)
-    PartyState(log, party).consent(dataset)
+    AuditLog(log).write(
+        "consent", party=party, dataset=dataset, parties=(roster := names(parties) if parties else [])
+    )
+    PartyState(log, party).consent(dataset, roster)
     print(f"{party} agrees to one new overview of {dataset}, within 7 days.")

@@ -66,6 +66,7 @@ class History:
     sketcher: Sketcher
     pool: Pool
     run: str
+    rounded: bool = False  # something was near an earlier analysis's
     _added: dict[str, Earlier] = field(default_factory=dict)
 
     def _candidates(
@@ -86,12 +87,12 @@ class History:
     def compare(self, sketches: Sketches, least: int, exact: Flags | bool = False) -> Compared:
         """Those that are otherwise `exact` also count as earlier than the ones after them."""
         weights = (hashed(self.sketcher.salt, np.arange(BUCKETS)) >> 44).astype(np.int64)
-        prints = hashed(*(sketches.sums[:2] @ weights)) >> 24
+        prints = hashed(*(sketches.sums[:4] @ weights)) >> 24
         pooled = self.pool.sum(np.array([sketches.people, prints.astype(np.int64)]))
         firsts, alike = np.unique(pooled, axis=1, return_index=True, return_inverse=True)[1:]
         sizes, alike = pooled[0], firsts[alike.ravel()]
         new = np.sort(firsts[sizes[firsts] >= least])
-        sets, own, elsewhere = [new[:0]], [new[:0]], [new[:0]]
+        sets, own, elsewhere = [new[:0]], [np.zeros((3, 0), np.int64)], [new[:0]]
         for record, places, their_sizes in self._candidates(sizes[new], least).values():
             here, there = _close(sizes[new], their_sizes, least)
             sets.append(here := new[here])
@@ -101,16 +102,20 @@ class History:
                 before = record.sketches
                 own.append(sketches.differing(here, before, places[there]) - before.people[places[there]])
             else:
-                own.append(sketches.people[here])
+                own.append(np.tile(sketches.people[here], (3, 1)))
         shown = np.isin(np.arange(len(sizes)), alike[np.broadcast_to(exact, sizes.shape)])
         later, earlier = (new[side] for side in _close(sizes[new], sizes[new], least))
         later, earlier = (side[(earlier < later) & shown[earlier]] for side in (later, earlier))
-        gaps = self.pool.sum(np.concatenate([*own, sketches.differing(later, sketches, earlier)]))
-        apart, within = np.split(gaps, [len(gaps) - len(later)])
-        apart, each = apart + np.concatenate(elsewhere), np.concatenate(sets)
+        gaps = self.pool.sum(np.hstack([*own, sketches.differing(later, sketches, earlier)]))
+        each = np.concatenate([*sets, later])
+        gaps[:, : len(each) - len(later)] += np.concatenate(elsewhere)
+        # In a small set, that all have other values could pass for a few.
+        limits = np.array([np.full(len(each), least)] * 2 + [np.minimum(least, sizes[each] // 2)])
+        close, within = np.split(((gaps > 0) & (gaps < limits)).any(axis=0), [old := len(each) - len(later)])
         near, known = np.zeros(len(sizes), np.bool_), sizes < least
-        near[each[(apart > 0) & (apart < least)]] = known[each[apart == 0]] = True
-        for one, other in zip(later[within < least].tolist(), earlier[within < least].tolist(), strict=True):
+        near[each[:old][close]] = known[each[:old][~gaps[:, :old].any(axis=0)]] = True
+        self.rounded |= bool(near.any())
+        for one, other in zip(later[within].tolist(), earlier[within].tolist(), strict=True):
             near[one] |= not near[other]
         return Compared(sketches, sizes, near[alike], alike, known[alike])
 

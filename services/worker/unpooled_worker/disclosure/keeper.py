@@ -61,7 +61,7 @@ class Keeper:
         return History(self._state.folder / "history", sketcher, table.column_pool, run)
 
     def release(
-        self, table: Table, request: Request[Any, Any], trusted: bool, history: History | None
+        self, table: Table, request: Request[Any, Any], trusted: bool, history: History | None, whole: bool
     ) -> tuple[Release, Limits, Provenance]:
         guard = _guard(table.agreed.terms)
         plain = guard.rules.base == "strict" or (
@@ -79,7 +79,7 @@ class Keeper:
         rehearsal = isinstance(request, Outline)  # which can do without
         try:
             admit_parties(table.agreed, [guard.rules.min_parties * rehearsal] * len(table.agreed.parties))
-            overview = overviews.current(table, replace(guard, overview=True))
+            overview = overviews.current(table, replace(guard, overview=True), whole)
         except PolicyError:
             if not rehearsal:
                 raise

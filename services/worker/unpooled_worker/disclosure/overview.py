@@ -122,12 +122,19 @@ class Overviews:
         share = table.columns.holders[table.pool.group.rank].mean() if table.agreed.split == "blocks" else 1
         return [int(count * share) for count in counts]
 
-    def current(self, table: Table, guard: Guard) -> OverviewRelease:
+    def current(self, table: Table, guard: Guard, whole: bool) -> OverviewRelease:
+        """Unless the parties are the `whole` federation, one is made only if they have agreed to
+        just these.
+        """
         agreed, pool, rules = table.agreed, table.column_pool, guard.rules
         parties = len(agreed.parties) if isinstance(pool, MaskedPool) else 1
         unsound = {*np.flatnonzero(agreed.closed != "").tolist(), *agreed.columns.faults, *agreed.clashes}
         closed = [agreed.columns.names[column] for column in sorted(unsound - agreed.columns.persons)]
-        own, kept = [int(self._state.consents(self._dataset)), *[0] * 7], self._stored()
+        consent = self._state.consent_to(self._dataset)
+        own, kept = (
+            [int(consent == sorted(agreed.parties) or (consent == [] and whole)), *[0] * 7],
+            self._stored(),
+        )
         if kept:
             origin = kept[0].origin
             outdated = _in_use(origin.rules) != _in_use(rules) or not set(origin.closed) <= set(closed)
@@ -143,13 +150,13 @@ class Overviews:
             np.array(own, np.int64)
         ).tolist()
         reason: Literal["first", "consent", "data", "policy"] | None = None
-        if not holders or consents == parties:
+        if (not holders and whole) or consents == parties:
             reason = "consent" if holders else "first"
-        elif other_roster:
+        elif other_roster or not holders:
             raise PolicyError(
-                f"the overview of {self._dataset!r} was made by other parties than {listed(agreed.parties)}, "
+                f"the overview of {self._dataset!r} is that of other parties than {listed(agreed.parties)}, "
                 "and a new one would show the difference. To agree to that, each party runs: "
-                f"unpooled renew {self._dataset}"
+                f"unpooled renew {self._dataset}" + f" --parties {','.join(agreed.parties)}" * (not whole)
             )
         elif outdated or changed >= max(_RENEWAL * rules.least, 1) or (changed and 10 * same <= before):
             reason = "policy" if outdated else "data"

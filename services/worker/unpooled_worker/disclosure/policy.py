@@ -144,6 +144,10 @@ class Policy(Rules):
         if self.analysts is not None and not {analyst, "*"} & {*self.analysts}:
             raise PolicyError(f"its policy does not serve {_who(analyst)} (analysts)")
 
+    def admit_roster(self, parties: Sequence[str], whose: str = "its policy") -> None:
+        if self.parties is not None and sorted(parties) != sorted(self.parties):
+            raise PolicyError(f"{whose} names other parties than {listed(parties)} (parties)")
+
     def admit(self, request: Request[Any, Any], datasets: Sequence[str], analyst: str | None) -> None:
         """What holds for an approved study too."""
         self.admit_analyst(analyst)

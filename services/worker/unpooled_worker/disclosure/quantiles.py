@@ -80,6 +80,12 @@ def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: F
     flags = sought & (~shared | coarse | guard.overview) & rounds
     no_step = flags & ~shared & ~((errors + moves > 0) & (errors + moves < np.inf))
     quantiles = guard.round(figures, flags, errors, moves, np.inf).withhold(no_step, guard.too_few)
+    # Beside a gap in the values, the step can carry it far past those on its other side.
+    reach = np.minimum(low - first, last - high)
+    astray = (np.abs(quantiles.values - figures.values) > 4 * reach) & (reach > 0)
+    quantiles = quantiles.withhold(
+        astray, "it lies beside a gap in the values, so rounding leaves nothing of it"
+    )
     if not sought[-1].any():
         return quantiles
     middle, width = figures[-1].withhold(risks.few_differ, guard.too_few), high[-1] - low[-1]

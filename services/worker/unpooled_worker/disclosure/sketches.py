@@ -2,17 +2,18 @@
 
 Each person falls into one of a few buckets. A bucket has the number of a set's people in it, the sum of their
 hashes, and for each dataset the sum of the hashes of their rows there. Where those differ, somebody does.
+Two more sums tell how many rows each person has in the set, and with which values.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unpooled_worker.arrays import Integers
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.hashing import hashed
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.storage.shard import Pages, Shard
@@ -20,11 +21,12 @@ from unpooled_worker.tables.coding import Coder, Partition
 from unpooled_worker.tables.row_keys import Words, keyed_pages
 
 BUCKETS = 256
+_MAX_VALUED = 200  # columns; with more, comparing each pair's values would take too long
 Sums = NDArray[np.uint16]  # by channel, set and bucket. They wrap.
 
 
 class Sketches(NamedTuple):
-    channels: list[str]  # the count, the people, and then datasets
+    channels: list[str]
     sums: Sums
     people: Integers  # this party's, in each set
 
@@ -32,15 +34,14 @@ class Sketches(NamedTuple):
         return Sketches(self.channels, self.sums[:, sets], self.people[sets])
 
     def differing(self, own: Integers, other: Sketches, theirs: Integers) -> Integers:
-        """For pairs of sets, the fewest people by whom they can differ."""
+        """For pairs of sets, the fewest people who differ: in being there, in their rows, in their values."""
         common = [name for name in self.channels if name in other.channels]
         one, two = (each.sums[[*map(each.channels.index, common)]] for each in (self, other))
-        found = np.zeros(len(own), np.int64)
+        found = np.zeros((3, len(own)), np.int64)
         for part in (slice(start, start + 4096) for start in range(0, len(own), 4096)):
             gaps = one[:, own[part]] - two[:, theirs[part]]
-            found[part] = np.maximum(np.abs(gaps[0].view(np.int16).astype(int)), gaps.any(axis=0)).sum(
-                axis=-1
-            )
+            people = np.maximum(np.abs(gaps[2].view(np.int16).astype(int)), gaps[3:].any(axis=0))
+            found[:, part] = [np.maximum(people, more != 0).sum(axis=-1) for more in (0, *gaps[:2])]
         return found
 
 
@@ -85,14 +86,19 @@ class Sketcher:
         """
         parts = 1 + partition.size * bool(partition.coders)
         count = parts * (1 + sum(coder.size if coder.size > 2 else 1 for _, coder in columns))
-        channels = ["count", "people", *(f"in {name}" for name in self.datasets)]
+        channels = ["rows", "values", "count", "people", *(f"in {name}" for name in self.datasets)]
         sums, people = np.zeros((len(channels), count, BUCKETS), np.uint16), np.zeros(count, np.int64)
         for page in pages.each(self.watch):
             rows, at = _PageRows(page, self._hashes(page.persons), partition, parts), 0
             found = [whole := rows.sketch(np.zeros(page.rows, np.int64), 1)]
             for slot, coder in columns:
-                gaps = (codes := coder.of(page.column(slot))) == coder.size - 1
-                found.append(rows.sketch(gaps.astype(np.int64), 1) if gaps.any() else whole)
+                gaps = (codes := coder.of(values := page.column(slot))) == coder.size - 1
+                valued = values if len(columns) <= _MAX_VALUED else None
+                found.append(
+                    rows.sketch(gaps.astype(np.int64), 1, valued)
+                    if gaps.any() or valued is not None
+                    else whole
+                )
                 found += [rows.sketch(codes, coder.size - 1)] if coder.size > 2 else []
             for more, counts in found:
                 sums[:, at : at + len(counts)] += more
@@ -110,22 +116,21 @@ class _PageRows:
         self._parts = np.append(np.zeros(page.rows, np.int64), own[again] + 1)
         self._buckets = (hashes[0] % BUCKETS).astype(np.int64)[self._rows]
         self._weights = [(each >> 48).astype(float)[self._rows] for each in hashes]
-        firsts = page.first_rows
+        self._who, firsts = hashes[0], page.first_rows
         self._persons = firsts.searchsorted(self._rows, "right") if len(firsts) < page.rows else None
 
-    def sketch(self, codes: Integers, size: int) -> tuple[Sums, Integers]:
+    def sketch(self, codes: Integers, size: int, values: Floats | None = None) -> tuple[Sums, Integers]:
         """For each code below `size`."""
-        sets, count = (
-            np.minimum(codes[self._rows] * self._size + self._parts, size * self._size),
-            size * self._size,
-        )
-        places = once = sets * BUCKETS + self._buckets
+        count = size * self._size
+        sets = np.minimum(codes[self._rows] * self._size + self._parts, count)
+        places, length, once = sets * BUCKETS + self._buckets, (count + 1) * BUCKETS, np.s_[:]
         if self._persons is not None:
-            once = places[np.unique(self._persons * (count + 1) + sets, return_index=True)[1]]
-        length = (count + 1) * BUCKETS
-        found = [
-            np.bincount(once, minlength=length),
-            *(np.bincount(places, w, length) for w in self._weights),
-        ]
+            once = np.unique(self._persons * (count + 1) + sets, return_index=True)[1]  # type: ignore[assignment]
+        found: list[NDArray[Any]] = [np.bincount(places, self._weights[0], length)] * 2
+        if values is not None:
+            hashes = hashed(self._who ^ (values + 0.0).view(np.uint64)) >> 48
+            found[1] = np.bincount(places, hashes.astype(float)[self._rows], length)
+        found.append(np.bincount(places := places[once], minlength=length))
+        found += [np.bincount(places, weights[once], length) for weights in self._weights]
         sums = np.array(found).astype(np.int64).reshape(len(found), -1, BUCKETS)[:, :-1]
-        return sums.astype(np.uint16), sums[0].sum(axis=-1)
+        return sums.astype(np.uint16), sums[2].sum(axis=-1)

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -78,15 +78,16 @@ class PartyState:
     def _consent_path(self, dataset: str) -> Path:
         return self.folder / f"{dataset}.renew"
 
-    def consent(self, dataset: str) -> None:
-        """To one renewal of the overview."""
+    def consent(self, dataset: str, parties: Sequence[str] = ()) -> None:
+        """To one renewal of the overview, by these parties or else by all the members."""
         with keeping():
-            write_whole(self._consent_path(dataset), b"")
+            write_whole(self._consent_path(dataset), "\n".join(sorted({*parties})).encode())
 
-    def consents(self, dataset: str) -> bool:
+    def consent_to(self, dataset: str) -> list[str] | None:
         with suppress(OSError):
-            return time.time() - self._consent_path(dataset).stat().st_mtime < _CONSENT_SECONDS
-        return False
+            if time.time() - (path := self._consent_path(dataset)).stat().st_mtime < _CONSENT_SECONDS:
+                return path.read_text("utf-8").splitlines()
+        return None
 
     def spend_consent(self, dataset: str) -> None:
         with keeping():

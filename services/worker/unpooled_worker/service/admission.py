@@ -124,6 +124,7 @@ class Admission:
     def check_proposal(self, policy: Policy, watch: Watch, study: KeptStudy) -> dict[str, list[str]]:
         """Refuses now what would be refused after every party's committee has met."""
         datasets, found = [*map(self._served_as, study.plan.datasets)], {}
+        policy.admit_roster(study.proposal.parties)
         for planned in study.plan.analyses.values():
             policy.admit(planned.request, datasets, study.proposal.analyst)
         for name in datasets:
@@ -149,12 +150,13 @@ class Admission:
         datasets = [*tables.values(), *(name for viewed in views.values() for name in viewed.datasets)]
         return tables, views, [*dict.fromkeys(datasets)]
 
-    def _prediction(self, study: KeptStudy, model: str, what: str) -> str:
+    def _prediction(self, study: KeptStudy, model: str, what: str) -> dict[str, Any]:
         if not (stored := read(StoredAnswer, study.answer_path(model))):
             raise UsageError(f"its table predicts with {model!r}, which has no answer")
         with keeping():
             reply = self._state.released_path(stored.digest).read_bytes()
-        return str(study.plan.analyses[model].request.read(stored.parties, [reply]).expression(what))
+        fit = study.plan.analyses[model].request.read(stored.parties, [reply])
+        return {"sql": fit.expression(what), "rounded": not fit.exact}
 
     def _served_as(self, name: str) -> str:
         """SQL takes no heed of letter case."""

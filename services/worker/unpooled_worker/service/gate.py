@@ -116,7 +116,12 @@ class Gate:
                 if isinstance(met := self._meet(run), memoryview):
                     return met
                 with blaming(self.party):
-                    return self._release(run, met, self._stored(run, met) or self._compute(run, met))
+                    try:
+                        return self._release(run, met, self._stored(run, met) or self._compute(run, met))
+                    except StorageError:  # a study's end takes its pages away
+                        if met.admitted.study:
+                            self._still_approved(run, met)
+                        raise
         except Exception as error:
             told = error if isinstance(error, UnpooledError) else self._unexpected(error, order)
             event = "refused" if isinstance(told, PolicyError | AccessError) else "failed"
@@ -168,10 +173,7 @@ class Gate:
         named = admitted.study.proposal.parties if admitted.study else question.parties
         if named and sorted(parties) != sorted({*named}):
             raise AccessError(f"the request is for other parties than {listed(parties)}")
-        if policy.parties is not None and sorted(parties) != sorted(policy.parties):
-            raise PolicyError(
-                f"the policy of {self.party} names other parties than {listed(parties)} (parties)"
-            )
+        policy.admit_roster(parties, f"the policy of {self.party}")
         return _Met(question, admitted, policy, data, pool, notes)
 
     def _stored(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]] | None:
@@ -235,12 +237,20 @@ class Gate:
             viewed = admitted.views.get(next(iter(admitted.tables)))
             names = viewed.datasets if viewed else [table.name]
             history = self._keeper.history(table, {name: data.shards[name] for name in names})
-        release, limits, provenance = self._keeper.release(table, request, run.entry["trusted"], history)
+        release, limits, provenance = self._keeper.release(
+            table, request, run.entry["trusted"], history, run.order.whole
+        )
         others = {name: replace(other, limits=limits) for name, other in table.others.items()}
         reply = analysis(request.kind).compute(request, replace(table, limits=limits, others=others), release)
-        reply = reply.model_copy(
-            update={"provenance": provenance.model_copy(update={"study": study and study.id})}
-        )
+        views: list[Any] = [table.view, *table.view.named] if table.view else []
+        facts = {
+            "study": study and study.id,
+            "near_earlier": bool(history and history.rounded and "rounding" not in request.waive),
+            "from_rounded": tuple(
+                dict.fromkeys(step.column for view in views for step in view.steps if step.rounded)
+            ),
+        }
+        reply = reply.model_copy(update={"provenance": provenance.model_copy(update=facts)})
         if history:
             history.save()
         if study:  # no party lets it out before all have noted whom it is about, and still approve

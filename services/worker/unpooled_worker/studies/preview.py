@@ -16,7 +16,7 @@ from unpooled.protocol.terms import as_label, written
 from unpooled.protocol.types import DATED, LABELLED, date_text, days_of
 from unpooled.render.document import Alert, Block
 from unpooled.render.grid import Grid, number
-from unpooled.study.dummy import meets
+from unpooled.study.dummy import LIKE_AN_ID, meets
 from unpooled.study.file import Expectation
 from unpooled.study.plan import StudyPlan
 from unpooled.study.wording import expected_words, named_columns, uses_every_column
@@ -39,7 +39,9 @@ async def previewed(plan: StudyPlan, state: PartyState, served: Mapping[str, Any
 async def _tried(
     plan: StudyPlan, state: PartyState, federation: Federation, datasets: list[str]
 ) -> list[Block]:
-    blocks: list[Block] = ["These figures are exact, and are for this party alone. Do not pass them on."]
+    blocks: list[Block] = [
+        "These figures are of today's data, are exact, and are for this party alone. Do not pass them on."
+    ]
     for name in datasets:
         try:
             data = await federation.dataset(name)
@@ -91,7 +93,11 @@ async def _unlike(plan: StudyPlan, data: Dataset, state: PartyState) -> list[Blo
     pooled = described(stored.model_copy(update={"levels": {}}), 0, dates=False)
     schema, named = await data.schema(), {column.casefold() for column in named_columns(plan)}
     used = [c for c in schema.columns if c in pooled and (c.casefold() in named or uses_every_column(plan))]
-    used = [c for c in used if schema.columns[c] != "person" and c not in schema.faults]
+    used = [
+        c
+        for c in used
+        if schema.columns[c] != "person" and c not in schema.faults and not LIKE_AN_ID.search(c)
+    ]
     own: Any = await data.describe(columns=used) if used else {}
     found: list[Block] = []
     for column in used:
@@ -102,7 +108,9 @@ async def _unlike(plan: StudyPlan, data: Dataset, state: PartyState) -> list[Blo
                 found.append(Alert(f"{name}.{column}: {odd} is common here, and is not in the overview."))
         elif here.get("std") and (there := pooled[column].get("mean")) is not None:
             mean = days_of(here["mean"]) if isinstance(here["mean"], str) else here["mean"]
-            if abs(mean - there) > here["std"] * (1 + 3 / math.sqrt(here["count"])):
+            # One party in another unit moves the pooled mean away from all the others, but not the median.
+            gap = min(abs(mean - there), abs(mean - (pooled[column].get("0.5") or there)))
+            if gap > here["std"] * (1 + 3 / math.sqrt(here["count"])):
                 means = (date_text(x // 1) if holds in DATED else number(x, 4) for x in (mean, there))
                 sides = "{} here, and {} in the pooled overview".format(*means)
                 found.append(Alert(f"The mean of {name}.{column} is {sides}. Is its unit the same?"))

@@ -18,8 +18,8 @@ _WAIVERS = {
     "person's value, can then be worked out from it and others."
 }
 _UNSEEN = (
-    "The rules cannot see a difference of three or more groups, or of derived columns such as age and "
-    "least(age, 85). Look for analyses that differ little, and for a condition that picks out a person."
+    "The rules cannot see a difference of three or more groups, or every way to derive a column. "
+    "Look for analyses that differ little, and for a condition that picks out a person."
 )
 
 
@@ -52,12 +52,9 @@ def _changes(store: StudyStore, study: KeptStudy) -> Iterator[Block]:
 
 def _columns(study: KeptStudy) -> Iterator[Block]:
     plan = study.plan
-    made = {name.casefold() for name in plan.made_columns}
-    names = [
-        name + " (made by the study)" * (name.casefold() in made) for name in wording.named_columns(plan)
-    ]
+    names = [*wording.named_columns(plan)]
     yield f"Datasets: {', '.join(plan.datasets)}."
-    yield f"Columns that it names: {', '.join(names) or 'none'}."
+    yield f"Columns that it names or makes: {', '.join(names) or 'none'}."
     if every := wording.uses_every_column(plan):
         yield Alert(f"These may use every column that the policy leaves open: {', '.join(every)}.")
     for dataset, ids in study.received.repeated_ids.items():

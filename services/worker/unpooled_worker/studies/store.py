@@ -3,6 +3,7 @@
 STATE/studies/<id>/proposal.json, decision.json, end.json, frozen.json, data/ and answers/
 """
 
+import logging
 import shutil
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
@@ -14,11 +15,12 @@ from pydantic import Field, ValidationError
 from unpooled.protocol.errors import LimitError, StorageError, UsageError
 from unpooled.protocol.messages import Model
 from unpooled.protocol.studies import Proposal, Standing, State, text_digest
+from unpooled.runtime import log
 from unpooled.study.file import Study
 from unpooled.study.plan import StudyPlan
 from unpooled_worker.disclosure.state import PartyState, keeping, write_whole
 
-MAX_WAITING = 20  # for each analyst
+MAX_WAITING, MAX_RECENT = 20, 200  # for each analyst
 WAITING_DAYS = 90
 
 
@@ -115,8 +117,14 @@ class StudyStore:
     def every(self) -> list[KeptStudy]:
         """The latest first."""
         with keeping():
-            found = [self.get(path.parent.name) for path in self.folder.glob("*/proposal.json")]
-        return sorted(filter(None, found), key=lambda study: study.received.time, reverse=True)
+            ids = [path.parent.name for path in self.folder.glob("*/proposal.json")]
+        found = []
+        for id in ids:
+            try:
+                found += [study] if (study := self.get(id)) and study.standing() else []
+            except StorageError as error:  # it must not keep the others from ending
+                log("cannot read a study", logging.ERROR, study=id, error=error)
+        return sorted(found, key=lambda study: study.received.time, reverse=True)
 
     def draft(self, proposal: Proposal) -> KeptStudy:
         """As `add` would keep it."""
@@ -129,6 +137,11 @@ class StudyStore:
             raise UsageError(f"amends: {amends} is another analyst's study")
         if sum(study.standing().state == "waiting" for study in own) >= MAX_WAITING:
             raise LimitError(f"{MAX_WAITING} of your studies already wait for its answer; close some")
+        if (
+            sum(datetime.now(UTC) - study.received.time < timedelta(WAITING_DAYS) for study in own)
+            >= MAX_RECENT
+        ):
+            raise LimitError(f"it has had {MAX_RECENT} studies from you within {WAITING_DAYS} days")
         received = Received(proposal=proposal, time=datetime.now(UTC), title=heading.title, amends=amends)
         return KeptStudy(self.folder / proposal.id, received)
 
