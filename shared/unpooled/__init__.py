@@ -21,6 +21,7 @@ from unpooled.protocol.errors import (
     UsageError,
 )
 lazy import unpooled.sync as sync
+lazy from unpooled.analyses.balance import GroupBalance
 lazy from unpooled.analyses.boost import BoostedTrees
 lazy from unpooled.analyses.covariance import Matrix
 lazy from unpooled.analyses.crosstab import CrossTable
@@ -57,6 +58,7 @@ __all__ = [
     "Description",
     "Event",
     "Federation",
+    "GroupBalance",
     "Groups",
     "Histograms",
     "LimitError",

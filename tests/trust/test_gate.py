@@ -32,6 +32,7 @@ SAMPLES = {
     "flow": {},
     "outline": {},
     "table1": {"by": "g"},
+    "balance": {"by": "g", "weights": "y"},
     "crosstab": {"row": "g", "column": "y"},
     "univar": {"types": [1, 2, 2]},
     "histogram": {},

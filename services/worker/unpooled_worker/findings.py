@@ -34,6 +34,8 @@ class Wanted:
     overall: bool = False  # for all the rows, beside the groups
     whole: bool = False  # the first statistic over all the columns as one
     bins: int | Sequence[float] | None = None  # a histogram's number of bins or its edges; 0 for round edges
+    ranked: Flags | bool = False  # the columns to compare between the groups by a rank test
+    weighted: bool = False  # also with weights, which the last column has
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Estimates:
     parameters: int = 0  # that are fitted to the rows and shown
     terms: int = 0  # the first so many values are followed by their standard errors
     factors: Sequence[tuple[int, Coder]] = ()  # the categorical variables, each with its slot
+    ranked: bool = False  # they are of the columns' ranks, which no outlier dominates
 
 
 def least_count(*counts: Integers | int, axis: int | None = None) -> Integers:

@@ -1,9 +1,10 @@
 """Covariance and correlation matrices."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from unpooled.protocol.figures import Figures, Rounded, Withheld, value_of
 from unpooled.protocol.replies import Answered, Reply
@@ -24,8 +25,8 @@ class Matrix(Result):
     `withheld["a"]["b"]` has a pair's reason. `rounded` lists the pairs whose value or rows are rounded.
     """
 
-    def __init__(self, reply: Pairs, statistic: str) -> None:
-        self.statistic, self.columns = statistic, reply.columns
+    def __init__(self, reply: Pairs, statistic: str, method: str = "pearson") -> None:
+        self.statistic, self.method, self.columns = statistic, method, reply.columns
         self.values, self.rows, self._reply = reply.figures.values, reply.rows.values, reply
         self.withheld: dict[str, dict[str, str]] = {}
         self.rounded: list[list[str]] = []
@@ -48,16 +49,22 @@ class Matrix(Result):
             for figures, kind in ((self._reply.figures, float), (self._reply.rows, int))
         )
         marks = {"withheld": self.withheld, "rounded": self.rounded}
-        return {"columns": self.columns, self.statistic: values, "rows": rows} | marks
+        return (
+            {"columns": self.columns, self.statistic: values, "rows": rows}
+            | ({"method": self.method} if self.method == "spearman" else {})
+            | marks
+        )
 
     def _frame(self) -> Any:
         return pandas().DataFrame(self.values, index=self.columns, columns=self.columns)
 
     def _grids(self) -> list[Grid]:
         rows = [[name, *self._reply.figures[at].cells()] for at, name in enumerate(self.columns)]
-        return [
-            Grid([self.statistic, *self.columns], rows, digits=3 if self.statistic == "correlation" else 5)
-        ]
+        title, digits = (
+            "Spearman's rank correlation" * (self.method == "spearman"),
+            3 if self.statistic == "correlation" else 5,
+        )
+        return [Grid([self.statistic, *self.columns], rows, title, digits)]
 
 
 class Covariance(Request[Pairs, Matrix]):
@@ -69,17 +76,25 @@ class Covariance(Request[Pairs, Matrix]):
     _: KW_ONLY
     columns: Columns = None
     correlation: bool = False
+    method: Literal["pearson", "spearman"] = "pearson"
+
+    def __post_init__(self) -> None:
+        if self.method == "spearman" and not self.correlation:
+            raise ValueError("method: spearman goes with corr, not cov")
 
     @property
     def title(self) -> str:
         return "correlation" if self.correlation else self.kind
 
     def result(self, answer: Answered[Pairs]) -> Matrix:
-        return Matrix(answer.reply, self.title)
+        return Matrix(answer.reply, self.title, self.method)
 
 
 class Correlation(Covariance):
-    """Compute Pearson's correlation of each pair of numeric columns, over the rows that have both."""
+    """Compute the correlation of each pair of numeric columns, over the rows that have both."""
 
     _: KW_ONLY
     correlation: bool = True
+    method: Annotated[
+        Literal["pearson", "spearman"], Field(description="pearson, or spearman for ranks.")
+    ] = "pearson"

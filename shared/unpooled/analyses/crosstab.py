@@ -1,11 +1,14 @@
 """The rows with each pair of levels."""
 
+from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from unpooled.analyses.comparisons import Comparison, expected_counts
+from unpooled.analyses.comparisons import FISHER, TOO_LARGE, Comparison, CountsTest, wants_fisher
+from unpooled.analyses.describe import percent_of
+from unpooled.analyses.journal import with_percent
 from unpooled.analyses.summaries import OTHERS, Summaries
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Cell, Withheld, following, marks_of, value_of
@@ -27,10 +30,11 @@ def _with_others(labels: list[str]) -> list[str]:
 class CrossTable(Result):
     """`counts[row][column]` is None where withheld. `withheld` and `rounded` go by row, and name the test.
 
+    `percents` has each count as a share of its row. `p_value` is that of the `test`.
     Levels whose labels are withheld stand together as the row or column `(others)`.
     """
 
-    def __init__(self, reply: Summaries, transposed: bool) -> None:
+    def __init__(self, reply: Summaries, transposed: bool, test: str = "auto") -> None:
         ((self.column, found),), self.row = reply.levels.items(), ", ".join(reply.by)
         if len(found.labels) > MAX_GROUPS:
             raise LimitError(f"the column {self.column!r} has more levels than the limit of {MAX_GROUPS:,}")
@@ -56,43 +60,59 @@ class CrossTable(Result):
             n: dict(zip(self.levels, map(value_of, row), strict=True)) for n, row in self._cells.items()
         }
 
-        every, table = (
-            [cell for row in cells for cell in row],
-            np.array([[*map(value_of, r)] for r in cells], float),
+        self._percents = {
+            name: [percent_of(cell, total) for cell in row]
+            for (name, row), total in zip(self._cells.items(), self._totals, strict=True)
+        }
+        self.percents = {
+            n: dict(zip(self.levels, map(value_of, row), strict=True)) for n, row in self._percents.items()
+        }
+        shares = [("percents", cell) for row in self._percents.values() for cell in row]
+
+        every = [cell for row in cells for cell in row]
+        table = np.array([[*map(value_of, row)] for row in cells], float)
+        known = bool(every) and not np.isnan(table).any()
+        pearson, chosen = (
+            Comparison.of_counts(table, its) if known else Comparison() for its in ("chi-square", test)
         )
-        test = (
-            Comparison.of_counts(table, with_smd=False)
-            if every and not np.isnan(table).any()
-            else Comparison()
-        )
-        figures = {"chi_square": test.statistic, "df": test.df, "p_value": test.p_value}
+        figures = {"chi_square": pearson.statistic, "df": pearson.df, "p_value": chosen.p_value}
         self._test = {key: following(value, *every) for key, value in figures.items()}
         self.chi_square, self.df, self.p_value = map(value_of, self._test.values())
-        self._sparse = test.test and bool((expected_counts(table)[table.any(axis=1)] < 5).any())
+        self.test, self._rough = chosen.test, bool(chosen.test) and wants_fisher(table, test)
         marks = marks_of(
-            [*((n, cell) for n, row in self._cells.items() for cell in row), *self._test.items()]
+            [*((n, cell) for n, row in self._cells.items() for cell in row), *shares, *self._test.items()]
         )
         self.withheld, self.rounded = marks["withheld"], marks["rounded"]
 
     def _figures(self) -> dict[str, Any]:
-        names = ("row", "column", "levels", "counts", "withheld", "rounded", *self._test)
+        names = ("row", "column", "levels", "counts", "percents", "withheld", "rounded", "test", *self._test)
         return {name: getattr(self, name) for name in names}
 
     def _frame(self) -> Any:
         table = pandas().DataFrame.from_dict(self.counts, orient="index").apply(pandas().to_numeric)
         return table.rename_axis(index=self.row, columns=self.column)
 
-    def _grids(self) -> list[Grid]:
+    def _flat_grid(self) -> Grid:
         rows = [
             [name, *row, total] for (name, row), total in zip(self._cells.items(), self._totals, strict=True)
         ]
-        notes = ["The chi-square test is withheld with the counts."] if "p_value" in self.withheld else []
-        if self.chi_square is not None:
-            statistic, p = text_of(self._test["chi_square"], ".4g"), text_of(p_value(self._test["p_value"]))
-            notes.append(f"chi-square {statistic}, df {self.df}, p {p}")
-        if self._sparse:
-            notes.append("Some expected counts are below 5, so p is only a rough guide.")
-        return [Grid([self.row, *self.levels, "total"], rows, f"{self.row} by {self.column}", notes=notes)]
+        return Grid([self.row, *self.levels, "total"], rows)
+
+    def _grids(self) -> list[Grid]:
+        flat, p = self._flat_grid(), text_of(p_value(self._test["p_value"]))
+        rows = [
+            [name, *map(with_percent, counts, shares, strict=True), total]
+            for (name, *counts, total), shares in zip(flat.rows, self._percents.values(), strict=True)
+        ]
+        notes = ["The test is withheld with the counts."] if "p_value" in self.withheld else []
+        if self.test == FISHER:
+            notes.append(f"Fisher's exact test, p {p}")
+        elif self.test:
+            notes.append(f"chi-square {text_of(self._test['chi_square'], '.4g')}, df {self.df}, p {p}")
+            notes += [f"The table is {TOO_LARGE}."] * self._rough
+        return [
+            Grid(flat.heads, rows, f"{self.row} by {self.column}, with percentages of each row", notes=notes)
+        ]
 
 
 def _is_column(term: Term) -> bool:
@@ -109,6 +129,8 @@ class Crosstab(Request[Summaries, CrossTable]):
         OneVariable, Field(description="A column, an event such as num>0, or bins such as age:40,60.")
     ]
     column: Annotated[OneVariable, Field(description="The same, to go across. One must be a plain column.")]
+    _: KW_ONLY
+    test: CountsTest = "auto"
 
     def __post_init__(self) -> None:
         if not _is_column(self.terms[1]):
@@ -125,4 +147,4 @@ class Crosstab(Request[Summaries, CrossTable]):
         return (row, column) if _is_column(column) else (column, row)
 
     def result(self, answer: Answered[Summaries]) -> CrossTable:
-        return CrossTable(answer.reply, transposed=not _is_column(held_terms(self.column)[0]))
+        return CrossTable(answer.reply, not _is_column(held_terms(self.column)[0]), self.test)

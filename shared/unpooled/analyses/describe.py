@@ -52,10 +52,13 @@ def level_cell(column: Column, level: str) -> Cell:
     return Rounded(count) if count and "levels" in column["rounded"] else count
 
 
-def percent_cell(column: Column, level: str) -> Cell:
-    count, total = level_cell(column, level), cell_of(column, "count")
+def percent_of(count: Cell, total: Cell) -> Cell:
     known = value_of(count) is not None and value_of(total)
     return following(min(100 * value_of(count) / value_of(total), 100.0) if known else None, count, total)
+
+
+def percent_cell(column: Column, level: str) -> Cell:
+    return percent_of(level_cell(column, level), cell_of(column, "weight" if "weight" in column else "count"))
 
 
 class Description(Result):

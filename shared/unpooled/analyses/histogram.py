@@ -15,8 +15,9 @@ from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import Columns, Request, Spelling, as_numbers, held_as
 from unpooled.protocol.terms import MAX_GROUPS
 from unpooled.protocol.types import DATED, date_text
+from unpooled.render import charts
 from unpooled.render.grid import Grid
-from unpooled.render.result import Result
+from unpooled.render.result import Drawn
 
 _LONGEST_BAR = 30
 
@@ -38,20 +39,29 @@ def _bars(found: BinCounts, dated: bool) -> Bars:
     return Bars(edges, counts, found.unlisted or marks["withheld"].get("counts"), marks["rounded"])
 
 
-class Histograms(Result):
+class Histograms(Drawn):
     """`histograms["age"]` has its `Bars`."""
 
     def __init__(self, reply: Summaries) -> None:
-        self.bins = reply.bins
-        self.columns = {
-            name: _bars(found, reply.timed.get(name) in DATED) for name, found in reply.bins.items()
-        }
+        self.bins, self._dated = reply.bins, {name for name, holds in reply.timed.items() if holds in DATED}
+        self.columns = {name: _bars(found, name in self._dated) for name, found in reply.bins.items()}
 
     def __getitem__(self, column: str) -> Bars:
         return self.columns[column]
 
     def _figures(self) -> dict[str, Any]:
         return {"columns": {name: asdict(bars) for name, bars in self.columns.items()}}
+
+    def drawings(self) -> dict[str, str]:
+        return {
+            name: charts.histogram(
+                found.edges,
+                found.counts.cells(int),
+                found.unlisted,
+                date_text if name in self._dated else None,
+            )
+            for name, found in self.bins.items()
+        }
 
     def _rows(self) -> Iterator[tuple[list[Cell], float]]:
         for name, found in self.bins.items():

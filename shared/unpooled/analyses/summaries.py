@@ -20,6 +20,7 @@ DESCRIBED = (
     *("count", "missing", "min", "max", "range", "mean", "variance", "std", "sem", "cv", "skewness"),
     *("kurtosis", "skewness_se", "kurtosis_se", "q1", "median", "q3", "iq_mean"),
 )
+WEIGHTED = ("weight", "mean", "std", "effective_size")
 
 
 def sizes_of(rows: Figures, people: Figures | None) -> dict[str, Cell]:
@@ -35,11 +36,14 @@ class LevelCounts(Model):
     counts: Figures
     unlisted: str = ""  # why some or all of the labels are not here
 
-    def of_part(self, part: int) -> dict[Label, Cell]:
+    def of_part(self, part: int, weights: Figures | None = None) -> dict[Label, Cell]:
+        """The counts, or the `weights` in their place."""
         first = part * len(self.labels)
         own = slice(bisect_left(self.cells, first), bisect_left(self.cells, first + len(self.labels)))
         labels = (self.labels[cell - first] for cell in self.cells[own])
-        return dict(zip(labels, self.counts[own].cells(int), strict=True))
+        return dict(
+            zip(labels, weights[own].cells() if weights else self.counts[own].cells(int), strict=True)
+        )
 
     def figures(self, counts: dict[Label, Cell], total: Cell) -> dict[str, Cell]:
         """What follows from one part's counts. `levels` has only their mark."""
@@ -67,6 +71,11 @@ class BinCounts(Model):
     unlisted: str = ""  # why there are no bins
 
 
+class Weighted(Model):
+    figures: Figures  # by statistic of `WEIGHTED`, and part
+    levels: Figures  # the sum of the weights at each of the `cells` of the column's `LevelCounts`
+
+
 class Summaries(Reply):
     """The parts are the groups, and then all the rows if those were asked for.
 
@@ -83,6 +92,9 @@ class Summaries(Reply):
     figures: Figures  # by part, statistic and column
     levels: dict[str, LevelCounts] = Field(default_factory=dict)
     bins: dict[str, BinCounts] = Field(default_factory=dict)
+    # |z| or the root of H; W; and 1 if the exact distribution of W applies.
+    ranks: dict[str, Figures] = Field(default_factory=dict)
+    weighted: dict[str, Weighted] = Field(default_factory=dict)  # the last column has the weights
     whole: Figures | None = None  # by part: the first statistic over all the columns, where that is exact
     by: list[str] = Field(default_factory=list)
     groups: list[tuple[Label, ...]] = Field(default_factory=list)
@@ -111,5 +123,6 @@ class Summaries(Reply):
             "timed": {name: holds for reply in replies for name, holds in reply.timed.items()},
             "levels": {name: found for reply in replies for name, found in reply.levels.items()},
             "bins": {name: found for reply in replies for name, found in reply.bins.items()},
+            "ranks": {name: found for reply in replies for name, found in reply.ranks.items()},
         }
         return replies[0].model_copy(update=merged)

@@ -20,6 +20,9 @@ from unpooled.protocol.spellings import FORMS, names
 
 Files = Annotated[Path, Parameter(help="One file, folder, glob or TOML file for each party.")]
 As = Annotated[Format, Parameter(help="How to print the result.")]
+Out = Annotated[
+    Path | None, Parameter(help="Also write it to this .docx, .tex or .csv file, or a plot to .svg.")
+]
 METHODS = [name for name, method in vars(Dataset).items() if hasattr(method, "request") and name != "boost"]
 
 
@@ -58,9 +61,13 @@ def __getattr__(name: str) -> Callable[..., None]:
         raise AttributeError(name)
     flags = RequestFlags(request := getattr(Dataset, name).request)
 
-    def command(*files: Files, format: As = "table", **options: Any) -> None:
+    def command(*files: Files, format: As = "table", out: Out = None, **options: Any) -> None:
         request.of(**(asked := flags.take(options)))  # a mistake is found before anything is started
-        show(ask(files, options, lambda data: getattr(data, name)(**asked)), format)
+        if out:
+            writable(out, files)
+        show(result := ask(files, options, lambda data: getattr(data, name)(**asked)), format)
+        if out:
+            result.save(out)
 
     command.__name__, command.__doc__ = name, request.__doc__
     return analysis_flags(with_flags(*flags.flags)(command))

@@ -30,7 +30,7 @@ lazy from unpooled.client.federation import Cost
 lazy from unpooled.protocol.messages import Progress
 lazy from unpooled.protocol.requests import OnProgress
 
-Format = Literal["table", "json", "csv", "markdown"]
+Format = Literal["table", "json", "csv", "markdown", "latex"]
 _FILES = "With files, which start a federation on this machine"
 _VIEW = "A view, which each party makes in this order"
 _FOR_FILES = {
@@ -186,6 +186,8 @@ def show(result: Result, format: Format) -> None:
         print(json.dumps(plain(result.to_dict()), indent=2 if sys.stdout.isatty() else None))
     elif format == "csv":
         sys.stdout.buffer.write(result.as_grid().csv().encode() + b"\n")
+    elif format == "latex":
+        sys.stdout.buffer.write(result.to_latex().encode())
     else:
         width = shutil.get_terminal_size().columns
         print(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, Literal, Protocol, cast, overload
 
 from unpooled.analyses.aggregate import Aggregate, PerRow, Statistic
+from unpooled.analyses.balance import Balance
 from unpooled.analyses.boost import Boost
 from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.crosstab import Crosstab
@@ -112,6 +113,7 @@ class Dataset:
     quantile = _method(Quantile)
     univar = _method(Univar)
     table1 = _method(Baseline)
+    balance = _method(Balance)
     crosstab = _method(Crosstab)
     histogram = _method(Histogram)
     cov = _method(Covariance)
@@ -152,9 +154,13 @@ class Dataset:
         where: Where | None = None,
         waive: Sequence[str] = (),
         title: str = "Study report",
+        **options: Any,
     ) -> Report:
-        """The parties, missing data, Table 1, histograms and correlations, for `.save("study.html")`."""
-        asked = Baseline.of(by, columns=columns, nominal=nominal, where=where, waive=waive)
+        """The parties, missing data, Table 1, histograms and correlations, for `.save("study.html")`.
+
+        Further keywords are those of `table1`.
+        """
+        asked = Baseline.of(by, columns=columns, nominal=nominal, where=where, waive=waive, **options)
         if (count := len(asked.columns or (await self.schema()).columns)) > MAX_COLUMNS + bool(by):
             raise LimitError(
                 f"{count:,} columns are past a report's limit of {MAX_COLUMNS}; name the columns to use"

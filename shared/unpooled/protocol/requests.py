@@ -128,9 +128,12 @@ class Request[R: Reply, T](_Checked):
     ] = None
     waive: Annotated[
         Sequence[str],
-        names_of(Literal["rounding"]),
+        names_of(Literal["rounding", "pooled_values"]),
         Spelling("names"),
-        Field(description="rounding: as a trusted analyst, get exact figures where they would be rounded."),
+        Field(
+            description="As a trusted analyst. rounding: get exact figures where they would be rounded. "
+            "pooled_values: let the parties see pooled counts at single values, for exact ranks."
+        ),
     ] = ()
     progress: Annotated[OnProgress | None, Field(exclude=True)] = None
 

@@ -39,7 +39,7 @@ def codes(text: str) -> list[float]:
 def pairs(texts: list[str]) -> dict[str, str]:
     for text in texts:
         if "=" not in text:
-            raise UsageError(f"cannot read {text!r}: expected COLUMN=LEVEL")
+            raise UsageError(f"cannot read {text!r}: expected a column, = and its text")
     return dict(text.split("=", 1) for text in texts)
 
 

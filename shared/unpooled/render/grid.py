@@ -5,7 +5,7 @@ import html
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 lazy from textwrap import fill
@@ -13,7 +13,7 @@ lazy from textwrap import fill
 lazy from rich.cells import cell_len, set_cell_size
 
 from unpooled.protocol.figures import Cell, Rounded, Withheld, following, value_of
-from unpooled.render.terminal import printable
+from unpooled.render.terminal import printable, visible
 
 ROUNDED_SIGN = "~"
 _WIDEST_TEXT = 30
@@ -56,7 +56,7 @@ class Grid:
     policy: str = ""
     beside: Mapping[str, Cell] = field(default_factory=dict)  # figures in the title and the notes
 
-    def _shown(self) -> tuple[list[list[str]], list[bool], list[str]]:
+    def shown(self, clean: Callable[[str], str] = printable) -> tuple[list[list[str]], list[bool], list[str]]:
         """The cells as text with the heads first, which columns align left, and the notes below."""
         marks: dict[str, str] = {}
         rounded = False
@@ -71,9 +71,7 @@ class Grid:
             if cell is None or cell != cell:
                 return "-"
             return (
-                printable(cell)
-                if isinstance(cell, str)
-                else number(cell, getattr(cell, "digits", self.digits))
+                clean(cell) if isinstance(cell, str) else number(cell, getattr(cell, "digits", self.digits))
             )
 
         cells = [[*map(shown, row)] for row in (self.heads, *self.rows)]
@@ -87,11 +85,11 @@ class Grid:
         policy = [f"{ROUNDED_SIGN} marks a rounded figure."] * rounded + [f"Policy: {self.policy}."] * bool(
             self.policy
         )
-        return cells, left, [*map(printable, [*notes, *self.notes, *filter(None, [" ".join(policy)])])]
+        return cells, left, [*map(clean, [*notes, *self.notes, *filter(None, [" ".join(policy)])])]
 
     def text(self, width: int = 80) -> str:
         """Columns that do not fit go on in a further panel below."""
-        cells, left, notes = self._shown()
+        cells, left, notes = self.shown()
         sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         sizes[: self.keys] = [
             min(size, max(_WIDEST_TEXT, width // 2 // self.keys)) for size in sizes[: self.keys]
@@ -120,7 +118,7 @@ class Grid:
         return "\n\n".join(filter(None, [fill(printable(self.title), width), *blocks, below]))
 
     def markdown(self) -> str:
-        cells, left, notes = self._shown()
+        cells, left, notes = self.shown()
 
         def escaped(text: str) -> str:
             return re.sub(r"[\\`*_<>|&~$!#]|(?<=\])[(:]", lambda found: f"\\{found[0]}", text)
@@ -131,7 +129,7 @@ class Grid:
         return "\n\n".join(filter(None, [escaped(printable(self.title)), table, *map(escaped, notes)]))
 
     def html(self) -> str:
-        cells, left, notes = self._shown()
+        cells, left, notes = self.shown(visible)
 
         def line(row: list[str], tag: str) -> str:
             sides = ("left" if flag else "right" for flag in left)

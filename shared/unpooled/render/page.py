@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from unpooled.render.terminal import printable
+from unpooled.render.terminal import visible
 
 _ALLOWED = "default-src 'none'; style-src 'unsafe-inline'"
 DRAWING_STYLE = """
@@ -51,7 +51,7 @@ tr, .beside { break-inside: avoid }
 
 
 def escaped(text: str) -> str:
-    return escape(printable(text))
+    return escape(visible(text))
 
 
 def note(text: str) -> str:

@@ -1,7 +1,7 @@
 """Plots as SVG and HTML, for the style of `page`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from unpooled.protocol.figures import Cell, Withheld, value_of
 from unpooled.render.grid import Grid, elided, number, text_of
@@ -92,7 +92,7 @@ def forest(intervals: Grid, ratios: bool) -> str:
     return _svg(500, bottom + 16, shapes)
 
 
-def bars(edges: Sequence[float], cells: Sequence[Cell]) -> str:
+def bars(edges: Sequence[float], cells: Sequence[Cell], written: Callable[[float], str] | None = None) -> str:
     counts = [*map(value_of, cells)]
     inner = [edge for edge in edges if math.isfinite(edge)]
     if not counts or not inner:
@@ -115,7 +115,10 @@ def bars(edges: Sequence[float], cells: Sequence[Cell]) -> str:
             f"<title>{low:g} to {high:g}: {text_of(cells[at])}</title></rect>"
         )
     for edge, x in zip(edges, xs, strict=True):
-        if math.isfinite(edge) and x - labelled > 6 * len(label := number(edge, 6)) + 10:
+        if (
+            math.isfinite(edge)
+            and x - labelled > 6 * len(label := written(edge) if written else number(edge, 6)) + 10
+        ):
             shapes.append(f'<text x="{x:.1f}" y="{_HEIGHT + 14}">{label}</text>')
             labelled = x
     return _svg(_WIDTH, _HEIGHT + 18, shapes)

@@ -1,13 +1,17 @@
 """What every result can do: print, show in a notebook, and turn into JSON, CSV or pandas."""
 
 import math
+import os
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.figures import Rounded, Withheld, value_of
 from unpooled.protocol.replies import Provenance
 from unpooled.render.grid import Grid
+lazy from unpooled.render import charts, manuscript
 
 
 class Result:
@@ -64,11 +68,49 @@ class Result:
             axis.name = f"{axis.name or ''} ({self.policy}: {', '.join(marks)})".strip()
         return table
 
+    def to_latex(self) -> str:
+        return manuscript.latex(self.grids())
+
+    def to_docx(self) -> bytes:
+        return manuscript.word(self.grids())
+
+    def _files(self) -> dict[str, Callable[[], str | bytes]]:
+        return {".docx": self.to_docx, ".tex": self.to_latex, ".csv": lambda: self.as_grid().csv() + "\n"}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As Word, LaTeX or CSV, or a plot as SVG, by the end of the file's name."""
+        if not (made := self._files().get(Path(path).suffix.lower())):
+            raise UsageError(f"cannot write {path}: its name must end in {', '.join(self._files())}")
+        try:
+            Path(path).write_bytes(content.encode() if isinstance(content := made(), str) else content)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
     def __repr__(self) -> str:
         return "\n\n".join(grid.text() for grid in self.grids())
 
     def _repr_html_(self) -> str | None:
         return "".join(grid.html() for grid in self.grids())
+
+
+class Drawn(Result):
+    """A result that a notebook shows as its plots."""
+
+    def drawings(self) -> dict[str, str]:
+        """SVG, by title."""
+        raise NotImplementedError
+
+    def to_svg(self) -> str:
+        return charts.sheet(self.drawings(), f"Policy: {self.provenance}." if self.provenance else "")
+
+    def _files(self) -> dict[str, Callable[[], str | bytes]]:
+        return super()._files() | {".svg": self.to_svg}
+
+    def _repr_svg_(self) -> str:
+        return self.to_svg()
+
+    def _repr_html_(self) -> str:
+        return self.to_svg()
 
 
 def pandas() -> Any:

@@ -8,11 +8,15 @@ lazy from rich.console import Console
 lazy from rich.table import Table
 
 
+def visible(text: str) -> str:
+    """Control characters become escapes. This is for files, which must not depend on the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def printable(text: str) -> str:
     """Control characters, and what the terminal cannot encode, become escapes."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return visible(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

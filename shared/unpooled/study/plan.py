@@ -5,7 +5,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cache
 from typing import Any, Self, get_args, get_type_hints
@@ -214,6 +214,23 @@ class StudyPlan:
     def expectation(self, dataset: str, column: str) -> Expectation | None:
         by_key = {name.casefold(): expected for name, expected in self.expected.items()}
         return by_key.get(f"{dataset}.{column}".casefold()) or by_key.get(column.casefold())
+
+    def labelled(self, analysis: StudyAnalysis) -> Request[Any, Any]:
+        """Its request, with the labels and units of `[columns]` wherever it states none."""
+        request, own = analysis.request, (analysis.table, self.table(analysis.table).dataset)
+        changes: dict[str, Any] = {}
+        for key, keyword in (("label", "labels"), ("unit", "units")):
+            if hasattr(request, keyword):
+                stated = {
+                    name.casefold(): text for name, it in self.expected.items() if (text := getattr(it, key))
+                }
+                for prefix in (f"{name.casefold()}." for name in own):
+                    stated |= {
+                        name.removeprefix(prefix): stated[name] for name in stated if name.startswith(prefix)
+                    }
+                given = {name.casefold(): text for name, text in getattr(request, keyword).items()}
+                changes[keyword] = stated | given
+        return replace(request, **changes) if changes else request
 
 
 def raise_faults(faults: dict[str, str]) -> None:

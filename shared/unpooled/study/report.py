@@ -14,7 +14,7 @@ from unpooled.render import plots
 from unpooled.render.document import Alert, Block, Document, Html
 from unpooled.render.grid import Grid
 from unpooled.render.page import framed as framed
-from unpooled.render.result import Result
+from unpooled.render.result import Drawn, Result
 
 from .plan import FLOW, StudyPlan
 from .wording import analysis_words, expectations, table_blocks
@@ -33,9 +33,8 @@ class Findings:
 
 
 def _drawings(result: Result) -> dict[str, str]:
-    if isinstance(result, Histograms):
-        drawn = {name: plots.bars(bins.edges, bins.counts.cells(int)) for name, bins in result.bins.items()}
-        return {name: svg for name, svg in drawn.items() if svg}
+    if isinstance(result, Drawn):
+        return result.drawings()
     if isinstance(result, CohortFlow):
         return {"": plots.flow(result.as_grid())}
     if isinstance(result, Regression) and (intervals := result.intervals()).rows:
@@ -60,7 +59,7 @@ def _result_blocks(result: Result) -> Iterator[Block]:
     drawn = "".join(plots.figure(title, svg) for title, svg in drawings.items())
     if isinstance(result, Histograms) and drawn:
         yield Html(f'<div class="plots">{drawn}</div>')
-        yield "A bar's area is its count. A pale bar has no outer edge, and a dashed one is withheld."
+        yield "A bar's area is its count."
     elif drawn:
         yield Html(f'<div class="drawing">{drawn}</div>')
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
+from unpooled.analyses.table1 import Table1
 from unpooled.protocol.errors import AccessError, UsageError, explain
 from unpooled.protocol.messages import Model
 from unpooled.protocol.requests import Question
@@ -47,7 +48,7 @@ class StudyResults(Mapping[str, Any]):
         self.id, self.parties, self.failures = record.proposal.id, record.proposal.parties, record.failures
         self.title, self.made_up = self.plan.heading.title, record.made_up
         self._results: dict[str, Result] = {
-            name: analysis.request.read(answer.parties, answer.replies, self.made_up)
+            name: self.plan.labelled(analysis).read(answer.parties, answer.replies, self.made_up)
             for name, analysis in self.plan.analyses.items()
             if (answer := record.answers.get(name))
         }
@@ -99,7 +100,7 @@ class StudyResults(Mapping[str, Any]):
         return report.framed(self.html())
 
     def files(self) -> dict[str, bytes]:
-        texts = {
+        texts: dict[str, str | bytes] = {
             "study.toml": self.record.proposal.text,
             "results.json": json.dumps(plain(self.to_dict()), indent=1) + "\n",
             "report.html": self.html(),
@@ -108,11 +109,13 @@ class StudyResults(Mapping[str, Any]):
         for name, result in self._results.items():
             stem = name.replace(FLOW, "flow/")
             texts[f"tables/{stem}.csv"] = result.as_grid().csv() + "\n"
+            if isinstance(result, Table1):
+                texts |= {f"tables/{stem}.tex": result.to_latex(), f"tables/{stem}.docx": result.to_docx()}
             for at, svg in enumerate(report.figures(result, self.made_up).values(), 1):
                 texts[f"figures/{stem}.{at}.svg"] = svg
             if hasattr(result, "to_json") and not self.made_up:
                 texts[f"models/{stem}.json"] = result.to_json()
-        return {name: text.encode() for name, text in texts.items()}
+        return {name: text.encode() if isinstance(text, str) else text for name, text in texts.items()}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Into a folder that is new or empty, or that holds earlier results, whose files it replaces."""

@@ -25,7 +25,7 @@ _SIGNS = {
     "COMPARE_LESSTHANOREQUALTO": "is at most",
     "COMPARE_GREATERTHANOREQUALTO": "is at least",
 }
-_NAMING = ("columns", "nominal", "label")  # parameters that hold columns' names
+_NAMING = ("columns", "nominal", "label", "median", "weights")  # parameters that hold columns' names
 
 
 def _sql(node: Node) -> str:

@@ -42,3 +42,12 @@ def count_below(profile: Profile, edges: list[Floats]) -> list[Integers]:
 def inclusive(edges: Floats) -> Floats:
     """As in numpy, the last bin holds its upper edge too."""
     return np.append(edges[:-1], np.nextafter(edges[-1:], np.inf))
+
+
+def filled(below: Integers, total: int, least: int) -> list[int]:
+    """The edges to keep, so that each bin has `least` rows."""
+    kept: list[int] = []
+    for at, count in enumerate(below.tolist()):
+        if min(count - (below[kept[-1]] if kept else 0), total - count) >= max(least, 1):
+            kept.append(at)
+    return kept

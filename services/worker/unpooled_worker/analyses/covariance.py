@@ -1,6 +1,7 @@
 """Covariances and correlations, each from the rows that have both of its values, rounded once."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,12 +24,14 @@ from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.people import People
+from unpooled_worker.tables.ranks import rank_correlations
 from unpooled_worker.tables.row_keys import short_keys
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.schema import ABSENT
 from unpooled_worker.tables.table import Table
 
 MAX_COLUMNS = 200
+MAX_RANKED = 50
 _DEPTH = 2 * ALL_DIGITS
 
 
@@ -96,7 +99,8 @@ def _page_influence(page: Page, slots: list[int], means: Floats, spreads: Floats
 
 def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     table.require_rows(f"a {request.title} matrix")
-    columns = table.scale_columns(request.columns, MAX_COLUMNS)
+    ranked = request.method == "spearman"
+    columns = table.scale_columns(request.columns, MAX_RANKED if ranked else MAX_COLUMNS)
     rows, width = Rows.of(table, columns), len(columns)
     profile, none = rows.profile(rows.values(columns), 2), np.zeros((2, width, width))
     moments, tops = profile.moments, tops_of(profile.moments)
@@ -105,7 +109,13 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
         table.pool, rows.map(_page_sums, slots, tops) if slots else (), _empty(width)
     )
     joint, spread, both = n * products - sums * sums.T, n * squares - sums * sums, n.astype(np.int64)
-    if request.correlation:
+    stepped, reach = np.zeros((width, width), np.bool_), none[0].copy()
+    if ranked:
+        values, kept = none[0] + np.nan, (both.diagonal() > 0) & ~moments.infinite.any(axis=0)
+        if kept.any():
+            pair = np.ix_(kept, kept)
+            values[pair], stepped[pair], reach[pair] = rank_correlations(rows, columns[kept], both[pair])
+    elif request.correlation:
         sizes = np.frompyfunc(root_of_ratio, 2, 1)(joint * joint, spread * spread.T).astype(float)
         values = np.where(joint < 0, -sizes, sizes)
     else:
@@ -134,6 +144,8 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
 
     @np.errstate(all="ignore")
     def influence() -> tuple[Floats, Floats]:
+        if ranked:
+            return 1 / np.sqrt(both).ravel(), (reach / both).ravel() * rows.most_rows()
         own = sum(rows.map(_page_influence, slots, moments.mean, moments.std), none)
         second, eighth = pooled_floats(table.pool, (own + own.swapaxes(1, 2)) / 2)
         scale = (1 if request.correlation else np.outer(moments.std, moments.std)) / both
@@ -148,7 +160,8 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     counts = release.counts(rows, Counts(both.ravel(), rows.count, keys, people, nearby))[0]
     pairs = np.indices((width, width)).reshape(2, -1)
     found = Estimates(values.ravel(), people[0], rows, counts, profile, columns, pairs, basis, influence)
-    figures = release.estimates(found)
+    figures = release.estimates(replace(found, ranked=ranked))
+    figures = figures.round(stepped.ravel(), figures.values)
     return Pairs(
         columns=[table.columns.names[column] for column in columns.tolist()],
         figures=figures.reshape(width, width),

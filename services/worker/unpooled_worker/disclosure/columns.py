@@ -9,11 +9,13 @@ from unpooled.analyses.summaries import BinCounts, LevelCounts
 from unpooled.protocol.errors import LimitError
 from unpooled.protocol.figures import Figures
 from unpooled.protocol.terms import Label
-from unpooled_worker.aggregates.bins import count_below, inclusive
+from unpooled_worker.aggregates.bins import count_below, filled, inclusive
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.coding import Coder
 from unpooled_worker.tables.grouping import Grouping, level_coder
+from unpooled_worker.tables.ranks import RankTest
+from unpooled_worker.tables.weights import WeightedSums
 
 from .cell_keys import table_draws
 from .counts import COUNT, LEVELS, MISSING, ROWS, CountTable, show_all
@@ -21,8 +23,10 @@ from .exact import TEXT, ExactColumns, no_bins, no_levels, spanning
 from .moments import GuardedMoments, derived
 from .nearness import check_columns
 from .quantiles import guarded_order
+from .ranks import guarded_ranks
 from .risks import Risks
 from .rounding import TOO_COARSE, Guard
+from .weights import GuardedWeights
 
 _MAX_CELLS = 2_000_000
 _RANGES = np.array([0.05, 0.1, 0.25])  # the first that is released on both sides bounds a histogram's edges
@@ -156,6 +160,16 @@ class GuardedColumns(ExactColumns):
         figures = super().moment(name).where(marked.exact, marked)
         return self._hiding_none(figures).withhold(coarse & (name == "sem") & self.numbers, TOO_COARSE)
 
+    def _rank_figures(self, tests: Sequence[RankTest], chosen: Flags) -> Figures:
+        return guarded_ranks(self.risks, tests, chosen, self._moments_rounded)
+
+    def _weights(self, sums: WeightedSums) -> GuardedWeights:
+        shape, tables = (1, self.risks.parts, self.width), self._tables()
+        moments = [self.moment(name).where(self._measured, Figures(np.nan)) for name in ("mean", "std")]
+        plain = Figures.joined([figures.reshape(*shape) for figures in (self._counts[0], *moments)])
+        touched = np.array([at in tables and not tables[at].exact.all() for at in range(self.width)])
+        return GuardedWeights(sums, self.risks, plain, touched)
+
     @property
     def _guards_order(self) -> bool:
         return self.guard.rules.tail > 1 or self.guard.overview
@@ -192,7 +206,7 @@ class GuardedColumns(ExactColumns):
         tables, edges = {}, [its if flag else its[:0] for its, flag in zip(edges, drawn, strict=True)]
         counts, fewest = [], self.guard.rules.tail * -(-self.n // np.maximum(self.risks.people, 1))
         for at, below in enumerate(count_below(self.profile, edges)):
-            kept = _filled(below, self.n[at], fewest[at]) if form == 0 else slice(None)
+            kept = filled(below, self.n[at], fewest[at]) if form == 0 else slice(None)
             edges[at] = edges[at][kept]
             counts.append(np.diff([0, *below[kept], self.n[at]])[None])
         coders, people = [*map(Coder.cutting, edges)], counts
@@ -214,12 +228,3 @@ class GuardedColumns(ExactColumns):
             else:
                 found.append(BinCounts(edges=[*form], counts=shown[at][0, LEVELS + 1 : -1]))
         return found
-
-
-def _filled(below: Integers, total: int, least: int) -> list[int]:
-    """The edges to keep, so that each bin has `least` people."""
-    kept: list[int] = []
-    for at, count in enumerate(below.tolist()):
-        if min(count - (below[kept[-1]] if kept else 0), total - count) >= max(least, 1):
-            kept.append(at)
-    return kept

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unpooled.analyses.summaries import BinCounts, LevelCounts
+from unpooled.analyses.summaries import BinCounts, LevelCounts, Weighted
 from unpooled.protocol.figures import Figures
 from unpooled.protocol.terms import Label
 from unpooled_worker.aggregates.bins import count_below, inclusive, round_edges
@@ -14,6 +14,11 @@ from unpooled_worker.aggregates.profile import Profile, between
 from unpooled_worker.aggregates.search import Found
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.grouping import Grouping
+from unpooled_worker.tables.ranks import RankTest, rank_tests
+from unpooled_worker.tables.weights import WeightedSums
+
+from .ranks import rank_figures
+from .weights import ExactWeights
 
 TEXT = "the column holds text"
 DATES = "the column holds dates"
@@ -33,6 +38,7 @@ class ExactColumns:
         self.grouping, self.profile, self.columns, self.nominal = grouping, profile, columns, nominal
         self.n, self.width = profile.count, len(columns)
         self.numbers = (self.n > 0) & ~profile.values.text
+        self._orders: dict[int, list[int]] = {}  # by column, its listed levels
 
     def figures(self, statistics: Sequence[str], applies: Flags) -> list[Figures]:
         """A figure that does not apply is NaN, and is not searched for."""
@@ -107,7 +113,7 @@ class ExactColumns:
                 most = self.grouping.rows.table.limits.max_levels
                 found[column] = no_levels(f"it has over {most:,} levels, like names or free text")
                 continue
-            order = levels.in_order(column, labels)
+            order = self._orders[column] = levels.in_order(column, labels)
             names = [labels[levels.starts[column] + level] for level in order]
             found[column] = self._level_counts(column, parts, order, names)
         return found
@@ -119,6 +125,42 @@ class ExactColumns:
         cells = part * len(order) + np.argsort(order).astype(np.int64)[level]
         ascending = np.argsort(cells)
         return LevelCounts(labels=labels, cells=cells[ascending].tolist(), counts=Figures(counts[ascending]))
+
+    def ranks(self, ranked: Flags) -> dict[int, Figures]:
+        """The rank test between the groups, for each of these columns that has numbers."""
+        groups = len(self.grouping.labels)
+        if groups < 2 or not (chosen := ranked & self.numbers[len(self.n) - self.width :]).any():
+            return {}
+        counts = self.n.reshape(-1, self.width)[:groups, chosen].T
+        figures = self._rank_figures(rank_tests(self.grouping, self.columns[chosen], counts), chosen)
+        return {column: figures[at] for at, column in enumerate(np.flatnonzero(chosen).tolist())}
+
+    def _rank_figures(self, tests: Sequence[RankTest], chosen: Flags) -> Figures:
+        return rank_figures(tests)
+
+    @property
+    def _measured(self) -> Flags:
+        """By run: it is described by its moments."""
+        values = self.profile.values
+        return np.asarray(~values.text & np.resize(~self.nominal | values.dated, len(self.n)))
+
+    def weighted(self, parts: Integers, levels: dict[int, LevelCounts]) -> list[Weighted]:
+        """By column, for these parts and their `levels`. The last column has the weights."""
+        counted = np.array([at in levels and bool(levels[at].labels) for at in range(self.width)])
+        weights = self._weights(
+            WeightedSums(self.grouping, self.profile, self.columns, counted, self._measured)
+        )
+        figures, found = weights.figures()[:, parts], []
+        for at in range(self.width):
+            cells = Figures([])
+            if counted[at]:
+                cells = weights.levels(at)[parts][:, self._orders[at]].reshape(-1)[levels[at].cells]
+                cells = levels[at].counts.following(cells.values, cells)
+            found.append(Weighted(figures=figures[..., at], levels=cells))
+        return found
+
+    def _weights(self, sums: WeightedSums) -> ExactWeights:
+        return ExactWeights(sums)
 
     def bins(self, form: int | Sequence[float]) -> list[BinCounts]:
         """As numpy's: values outside the edges are not counted."""

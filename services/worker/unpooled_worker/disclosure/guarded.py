@@ -36,8 +36,9 @@ class GuardedRelease(ExactRelease):
     def __init__(self, guard: Guard) -> None:
         self._guard, rules = guard, guard.rules
         watched = _WATCHED_LEVELS * (rules.least > 1 or rules.dominance < 1 or guard.overview)
+        step = 0 if guard.pooled_values else rules.least
         self.limits = Limits(
-            rules.least, rules.tail, rules.max_levels, rules.rows_per_parameter, watched, True
+            rules.least, rules.tail, rules.max_levels, rules.rows_per_parameter, watched, True, step
         )
 
     def _columns(
@@ -129,7 +130,7 @@ class GuardedRelease(ExactRelease):
             )
         figures = figures.withhold(guard.small(found.people), guard.too_few)
         spread, solvable = (
-            GuardedMoments(risks).unrounded(),
+            GuardedMoments(risks).unrounded(dominance=not found.ranked),
             risks.rare_level & risks.few_levels | risks.near.levels,
         )
         for at, cell in enumerate(spread.cells()):

@@ -71,6 +71,7 @@ class Keeper:
         if trusted and not guard.rules.protect:
             return ExactRelease(), ExactRelease.limits, Provenance(policy=name)
 
+        guard = replace(guard, pooled_values="pooled_values" in request.waive)
         release = GuardedRelease(replace(guard, waived="rounding" in request.waive, history=history))
         if trusted:
             rules = guard.rules.in_words() if history else ""

@@ -15,6 +15,7 @@ _SHARES = np.arange(100) / 100
 ONE_PERSON = 2 / 3  # of the limit for two
 # What a person contributes: |x|, (x - mean)² and (x - mean)⁴.
 _SIZE, _SQUARE, _FOURTH = range(3)
+DOMINATED = "one or two people dominate it (dominance)"
 _COARSE_STD = 0.25  # a step, in standard deviations
 
 
@@ -71,12 +72,12 @@ class GuardedMoments:
         found = (found | np.isin(infinite, (1, 2))) & ~risks.no_moments & (limit < 1)
         return np.asarray((risks.beside(found) | risks.overall(found)) & risks.numbers)
 
-    def unrounded(self, name: str = "variance", kind: int = _SQUARE) -> Figures:
+    def unrounded(self, name: str = "variance", kind: int = _SQUARE, dominance: bool = True) -> Figures:
         risks = self._risks
         figures = risks.barred(Figures(getattr(self._exact, name))).withhold(
             risks.few_differ, risks.guard.too_few
         )
-        return figures.withhold(self._dominated(kind), "one or two people dominate it (dominance)")
+        return figures.withhold(dominance and self._dominated(kind), DOMINATED)
 
     @np.errstate(all="ignore")
     def drawn(self, flags: Flags) -> tuple[dict[str, Figures], Flags]:

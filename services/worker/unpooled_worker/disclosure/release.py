@@ -160,6 +160,7 @@ class ExactRelease:
                 ]
             else:
                 figures.append(Figures(np.full((len(parts), len(statistics), len(places)), np.nan)))
+            levels = found.levels(parts)
             reply = Summaries(
                 columns=names,
                 places=places.tolist(),
@@ -167,7 +168,14 @@ class ExactRelease:
                 timed={name: kind for name, kind in zip(names, holds, strict=True) if kind in TIMED},
                 statistics=[*statistics],
                 figures=Figures.joined(figures, axis=1),
-                levels={names[at]: levels for at, levels in found.levels(parts).items()},
+                levels={names[at]: its for at, its in levels.items()},
+                ranks={
+                    names[at]: its
+                    for at, its in found.ranks(np.full(len(asked), wanted.ranked)[places]).items()
+                },
+                weighted=dict(zip(names, found.weighted(parts, levels), strict=True))
+                if wanted.weighted
+                else {},
                 bins=dict(zip(names, found.bins(wanted.bins), strict=True))
                 if names and wanted.bins is not None
                 else {},

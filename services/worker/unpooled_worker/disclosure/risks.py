@@ -122,6 +122,11 @@ class Risks:
         return np.isin(self.overall(self._level_sizes), range(1, FEW_LEVELS + 1))
 
     @property
+    def solvable(self) -> Flags:
+        """It has so few levels that sums of its values could be solved for their counts."""
+        return self._level_sizes > 0
+
+    @property
     def crowd(self) -> Integers:
         """How many must be able to hide in a step. Among few levels, a moment is close to being a count."""
         return np.where(self.few_levels, COUNT_STEP, 1)

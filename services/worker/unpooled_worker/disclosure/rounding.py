@@ -32,6 +32,7 @@ class Guard:
     overview: bool = False  # every figure is rounded
     waived: bool = False  # none is
     history: History | None = None  # in a study
+    pooled_values: bool = False  # the parties may see pooled sums at single values
 
     @property
     def too_few(self) -> str:

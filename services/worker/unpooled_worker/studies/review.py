@@ -15,7 +15,10 @@ from .store import KeptStudy, StudyStore
 
 _WAIVERS = {
     "rounding": "Each figure that rests on enough people is exact, even if a withheld figure, or one "
-    "person's value, can then be worked out from it and others."
+    "person's value, can then be worked out from it and others.",
+    "pooled_values": "The parties see pooled counts and sums at each distinct value or time. Those can "
+    "describe one person, though they do not say which party that person is from. The analyst does not "
+    "get them.",
 }
 _UNSEEN = (
     "The rules cannot see a difference of three or more groups, or of derived columns such as age and "

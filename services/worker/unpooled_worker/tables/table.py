@@ -31,6 +31,7 @@ class Limits:
     people_per_parameter: int = 0
     watched_levels: int = 0  # the release step looks at the levels of a numeric column with up to so many
     keyed: bool = False  # it needs the rows' keys
+    step_people: int = 0  # at each step of a column's pooled values; with 0 a step is one value
 
 
 @dataclass(frozen=True)
