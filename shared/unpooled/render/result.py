@@ -110,7 +110,7 @@ class Drawn(Result):
         return self.to_svg()
 
     def _repr_html_(self) -> str:
-        return self.to_svg()
+        return f"{self.to_svg()}<details><summary>As a table</summary>{super()._repr_html_()}</details>"
 
 
 def pandas() -> Any:
