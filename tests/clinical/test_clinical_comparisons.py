@@ -132,6 +132,8 @@ async def test_under_rules_ranks_go_in_steps_unless_that_is_waived(table, monkey
         *tables, matrix = await ranked(running.data)
         apart = await running.data.corr(columns=["own", "dose"], method="spearman", waive="rounding")
         assert min(its.counts.min() for each in made for its in each) == 11 and apart.rounded
+        lumped = await running.data.filter("smooth > 2").corr(columns=["smooth", "dose"], method="spearman")
+        assert "two steps" in lumped.withheld["smooth"]["dose"]
         *waived, exact = await ranked(running.data, waive="pooled_values")
         tiny = await running.data.filter("ward <> 'x' or smooth > 1.9").table1(
             "ward", median="dose", columns="dose"

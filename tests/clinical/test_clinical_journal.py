@@ -120,7 +120,7 @@ async def test_weights_give_no_few_people_away(table):
         )
     assert not any(heavy["smoker"]["groups"][arm]["levels"].values())
     assert "[1] withheld" in texts(balance.to_svg()) and "Policy: strict" in texts(balance.to_svg())
-    assert re.search("dashed bar is withheld.*rounded", texts(bars._repr_html_()))
+    assert re.search("dashed bar is withheld.*rounded", texts(bars._repr_svg_()))
     notes = " ".join(paragraph.text for paragraph in docx.Document(io.BytesIO(usual.to_docx())).paragraphs)
     assert all(
         "] withheld" in form.replace("{]}", "]") and "rounded" in form for form in (notes, usual.to_latex())
@@ -133,7 +133,7 @@ async def test_a_study_labels_its_tables_and_rounds_those_of_nearly_the_same_peo
     )
     study.expect("data.age", label="Age", unit="years").expect("smoker", label="Smokes")
     for name in ("data", "nearly"):
-        asked = {"by": "arm", "columns": ["age", "smoker"]}
+        asked = {"by": "arm", "columns": ["age", "smoker"], "where": "age<200"}
         study.analysis(f"{name} ranks", "table1", name, **asked, median=["age"], waive=["pooled_values"])
         study.analysis(f"{name} balance", "balance", name, **asked, weights="w", labels={"smoker": "Tobacco"})
     async with cluster(dealt(table), policy="strict") as running:

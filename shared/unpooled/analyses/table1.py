@@ -9,6 +9,7 @@ from pydantic import Field
 from unpooled.analyses import journal
 from unpooled.analyses.comparisons import (
     CHI_SQUARE,
+    FISHER,
     TOO_LARGE,
     Comparison,
     CountsTest,
@@ -208,12 +209,15 @@ class Table1(Result):
             yield "Means, SDs and counts by level are weighted; n and the missing values are not."
         if not self.by:
             return
-        tests: dict[str, list[str]] = {}
+        uses, exact = {}, []
         for name, variable in self.variables.items():
-            if variable["test"]:
-                tests.setdefault(variable["test"], []).append(self.wording.title(name))
-        if tests:
-            yield f"p: {'; '.join(f'{test} for {", ".join(titles)}' for test, titles in tests.items())}."
+            if variable["test"] == FISHER:
+                exact.append(self.wording.title(name))
+            elif variable["test"]:
+                scale = "medians" if self.wording.by_median(name) else "means"
+                uses[variable["test"]] = "counts" if name in self._counts else scale
+        if uses := uses | ({FISHER: ", ".join(exact)} if exact else {}):
+            yield f"p: {'; '.join(f'{test} for {use}' for test, use in uses.items())}."
         if self._rough:
             yield f"The tables of {', '.join(self._rough)} are {TOO_LARGE}."
         yield "SMD: standardised mean difference."

@@ -11,7 +11,6 @@ from unpooled.render.terminal import visible
 
 _TEX_NAMES = {
     "\\": "backslash",
-    "~": "asciitilde",
     "^": "asciicircum",
     "<": "less",
     ">": "greater",
@@ -33,6 +32,8 @@ _RULE = '<w:{} w:val="single" w:sz="6"/>'
 def _tex(text: str) -> str:
     def escaped(found: re.Match[str]) -> str:
         sign = found[0]
+        if sign == "~":  # the text's own is a small accent
+            return r"\ensuremath{\sim}"
         if sign in _TEX_NAMES:
             return f"\\text{_TEX_NAMES[sign]}{{}}"
         return f"\\{sign}" if sign in "&%$#_{}" else f"{{{sign}}}"

@@ -157,8 +157,9 @@ def _table_entry(dataset: str, view: View, models: dict[str, Any]) -> Any:
 
 
 def _stated(request: Request[Any, Any]) -> dict[str, Any]:
-    """The parameters that are not left at their defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(request)}
+    """The parameters that are not left at the defaults of its kind, which for `corr` are those of `cov`."""
+    kind = next(base for base in type(request).__mro__ if "kind" in vars(base))
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     given = request.parameters().items()
     return {name: value for name, value in given if value != defaults[name] and value not in ((), {})}
 

@@ -5,7 +5,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 from functools import cache
 from typing import Any, Self, get_args, get_type_hints
@@ -235,7 +235,7 @@ class StudyPlan:
                     }
                 given = {name.casefold(): text for name, text in getattr(request, keyword).items()}
                 changes[keyword] = stated | given
-        return replace(request, **changes) if changes else request
+        return request.of(**request.parameters() | changes) if changes else request
 
 
 def raise_faults(faults: dict[str, str]) -> None:

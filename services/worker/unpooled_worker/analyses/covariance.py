@@ -24,7 +24,7 @@ from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release, least_count
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.people import People
-from unpooled_worker.tables.ranks import rank_correlations
+from unpooled_worker.tables.ranks import ONE_STEP, rank_correlations
 from unpooled_worker.tables.row_keys import short_keys
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.schema import ABSENT
@@ -109,12 +109,13 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
         table.pool, rows.map(_page_sums, slots, tops) if slots else (), _empty(width)
     )
     joint, spread, both = n * products - sums * sums.T, n * squares - sums * sums, n.astype(np.int64)
-    stepped, reach = np.zeros((width, width), np.bool_), none[0].copy()
+    (stepped, one_step), reach = none != 0, none[0].copy()
     if ranked:
         values, kept = none[0] + np.nan, (both.diagonal() > 0) & ~moments.infinite.any(axis=0)
         if kept.any():
             pair = np.ix_(kept, kept)
-            values[pair], stepped[pair], reach[pair] = rank_correlations(rows, columns[kept], both[pair])
+            of_kept = rank_correlations(rows, columns[kept], both[pair])
+            values[pair], stepped[pair], one_step[pair], reach[pair] = of_kept
     elif request.correlation:
         sizes = np.frompyfunc(root_of_ratio, 2, 1)(joint * joint, spread * spread.T).astype(float)
         values = np.where(joint < 0, -sizes, sizes)
@@ -161,7 +162,7 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     pairs = np.indices((width, width)).reshape(2, -1)
     found = Estimates(values.ravel(), people[0], rows, counts, profile, columns, pairs, basis, influence)
     figures = release.estimates(replace(found, ranked=ranked))
-    figures = figures.round(stepped.ravel(), figures.values)
+    figures = figures.round(stepped.ravel(), figures.values).withhold(one_step.ravel(), ONE_STEP)
     return Pairs(
         columns=[table.columns.names[column] for column in columns.tolist()],
         figures=figures.reshape(width, width),

@@ -6,7 +6,7 @@ import numpy as np
 
 from unpooled.protocol.figures import Figures
 from unpooled_worker.arrays import Flags
-from unpooled_worker.tables.ranks import RankTest
+from unpooled_worker.tables.ranks import ONE_STEP, RankTest
 
 from .risks import Risks
 from .rounding import COARSE_STEP, TOO_COARSE, step_for
@@ -14,7 +14,10 @@ from .rounding import COARSE_STEP, TOO_COARSE, step_for
 
 def rank_figures(tests: Sequence[RankTest]) -> Figures:
     figures = Figures([[test.score, test.w, test.untied] for test in tests])
-    return figures.round([[test.stepped] for test in tests], figures.values)
+    stepped = np.array([[test.stepped] for test in tests])
+    return figures.round(stepped, figures.values).withhold(
+        stepped & np.isnan(figures.values[:, :1]), ONE_STEP
+    )
 
 
 @np.errstate(all="ignore")
@@ -25,7 +28,8 @@ def guarded_ranks(risks: Risks, tests: Sequence[RankTest], chosen: Flags, rounde
     def in_a_group(runs: Flags) -> Flags:
         return np.asarray(risks.by_part(runs)[:groups, chosen].any(axis=0)[:, None])
 
-    figures = rank_figures(tests).withhold(in_a_group(risks.no_moments), guard.too_few)
+    barred = Figures(0).withhold(in_a_group(risks.no_moments), guard.too_few)
+    figures = barred.following((found := rank_figures(tests)).values, found)
     flags = in_a_group(rounded) & (not guard.waived)
     reach, leverage = np.array([[test.reach, test.leverage] for test in tests]).T[..., None]
     few = in_a_group(risks.few_levels)

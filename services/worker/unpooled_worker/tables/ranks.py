@@ -20,6 +20,7 @@ from .coding import Partition
 from .grouping import Grouping
 from .rows import Rows
 
+ONE_STEP = "its people are too few for two steps of ranks; waive pooled_values"
 _EXACT_BELOW = 50  # in each group; R's rule for the exact distribution of W
 
 
@@ -79,7 +80,7 @@ def rank_tests(grouping: Grouping, columns: Integers, counts: Integers) -> list[
 
 def _rank_test(steps: Steps, sizes: list[int], sums: list[int]) -> RankTest:
     if len(sizes) < 2 or len(steps.counts) < 2:
-        return RankTest(not steps.exact)
+        return RankTest(len(sizes) > 1 and not steps.exact)
     n = sum(sizes)
     variance = _squares(steps.counts, steps.ranks) / (n - 1)
     leverage = math.sqrt(n / (min(sizes) * (n - min(sizes))))
@@ -135,6 +136,7 @@ class RankCorrelations(NamedTuple):
 
     values: Floats
     stepped: Flags
+    one_step: Flags  # a column's values differ, but all lie in one step
     reach: Floats  # the product of the columns' own
 
 
@@ -161,7 +163,10 @@ def rank_correlations(rows: Rows, columns: Integers, both: Integers) -> RankCorr
     sizes = np.frompyfunc(root_of_ratio, 2, 1)(joint * joint, spread * spread.T).astype(float).clip(max=1)
     np.fill_diagonal(sizes, np.where(squares.diagonal() > 0, 1, np.nan))
     stepped, reach = np.array([not its.exact for its in steps]), np.array([*map(_reach, steps)])
-    values = np.where(joint < 0, -sizes, sizes)
+    lumped, pairs_stepped = (
+        stepped & np.isnan(reach),
+        (stepped | stepped[:, None]) & ~np.eye(width, dtype=np.bool_),
+    )
     return RankCorrelations(
-        values, (stepped | stepped[:, None]) & ~np.eye(width, dtype=np.bool_), np.outer(reach, reach)
+        np.where(joint < 0, -sizes, sizes), pairs_stepped, lumped | lumped[:, None], np.outer(reach, reach)
     )
