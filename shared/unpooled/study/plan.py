@@ -256,6 +256,23 @@ class StudyPlan:
         by_key = {name.casefold(): expected for name, expected in self.expected.items()}
         return by_key.get(f"{dataset}.{column}".casefold()) or by_key.get(column.casefold())
 
+    def labelled(self, analysis: StudyAnalysis) -> Request[Any, Any]:
+        """Its request, with the labels and units of `[columns]` wherever it states none."""
+        request, own = analysis.request, (analysis.table, self.table(analysis.table).dataset)
+        changes: dict[str, Any] = {}
+        for key, keyword in (("label", "labels"), ("unit", "units")):
+            if hasattr(request, keyword):
+                stated = {
+                    name.casefold(): text for name, it in self.expected.items() if (text := getattr(it, key))
+                }
+                for prefix in (f"{name.casefold()}." for name in own):
+                    stated |= {
+                        name.removeprefix(prefix): stated[name] for name in stated if name.startswith(prefix)
+                    }
+                given = {name.casefold(): text for name, text in getattr(request, keyword).items()}
+                changes[keyword] = stated | given
+        return request.of(**request.parameters() | changes) if changes else request
+
 
 def trees_of(entry: TableEntry) -> list[syntax.Node]:
     steps = [syntax.expression(sql, "a step") for step in entry.steps if (sql := step.filter or step.derive)]
