@@ -70,7 +70,12 @@ def test_a_reply_has_no_number_outside_its_figures_but_labels_and_places():
                 yield f"{model.__name__}.{name}"
 
     labels = {"BinCounts.edges", "Ensemble.categories", "Ensemble.classes", "Fitted.reference"}
-    labels |= {"Fitted.levels", "LevelCounts.labels", "Summaries.groups"}
+    labels |= {"Fitted.factors", "Fitted.levels", "LevelCounts.labels", "Summaries.groups"}
     places = {"Ensemble.numbers", "Ensemble.sets", "Ensemble.width", "LevelCounts.cells", "Summaries.places"}
     found = {name for kind in KINDS for name in numeric(analysis(kind).request.reply)}
-    assert found == labels | places | {"Ensemble.resumed", "Fitted.iterations"}
+    assert found == labels | places | {
+        "Ensemble.resumed",
+        "Fitted.iterations",
+        "Fitted.parameters",
+        "Fitted.test_df",
+    }

@@ -100,11 +100,12 @@ async def test_every_kind_is_recorded_at_every_party():
 )
 async def test_every_kind_is_refused_by_one_partys_policy(policy, message):
     async with cluster(parts(), policy=["open", policy, "open"]) as running:
-        for kind in {*KINDS} - {"outline"} if message == "min_parties" else KINDS:  # it has no figure then
+        kinds = {*KINDS} - {"outline"} if message == "min_parties" else KINDS  # it has no figure then
+        for kind in kinds:
             with pytest.raises(unpooled.PolicyError, match=message):
                 await send(running, question(kind))
         await running.stop(1)
-        assert [entry["event"] for entry in running.audit(1)[1:]] == ["refused"] * len(KINDS)
+        assert [entry["event"] for entry in running.audit(1)[1:]] == ["refused"] * len(kinds)
 
 
 async def test_no_kind_is_released_if_one_party_cannot_record_it():

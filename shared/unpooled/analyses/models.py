@@ -43,7 +43,7 @@ class Fitted(Reply):
     people: Figures | None
     estimates: Figures  # by term, in rows: the estimates, their standard errors and their test statistics
     scalars: list[tuple[str, str]]  # such as ("deviance", "") or ("test", "arm")
-    values: Figures  # by scalar
+    values: Figures  # by scalar; of a test, the root of its statistic
     test_df: dict[str, int] = Field(default_factory=dict)
     parameters: int = 0  # that were fitted, whether or not they are shown
     iterations: int = 0
@@ -59,10 +59,14 @@ class Fitted(Reply):
     def tests(self, residual_df: float = np.inf) -> dict[str, Figured]:
         found = {}
         for name, cell in self.scalar("test").items():
-            statistic, df = self.values.values[self.scalars.index(("test", name))], self.test_df[name]
+            statistic, df = self.values.values[self.scalars.index(("test", name))] ** 2, self.test_df[name]
             by_f = special.fdtrc(df, residual_df, statistic / max(df, 1))
             p = special.chdtrc(df, statistic) if residual_df == np.inf else by_f
-            found[name] = {"statistic": cell, "df": df, "p_value": following(float(p), cell)}
+            found[name] = {
+                "statistic": following(float(statistic), cell),
+                "df": df,
+                "p_value": following(float(p), cell),
+            }
         return found
 
     @np.errstate(all="ignore")

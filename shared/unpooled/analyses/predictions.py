@@ -37,11 +37,8 @@ def _event(variable: Predictor) -> str:
 
 
 def event_sql(variable: Predictor) -> str:
-    """Of an event, or of a column of 0 and 1. Any other value in that is an error."""
-    column = _column(variable)
-    other = f"({column}::text || '?')::boolean"
-    plain = f"(case when {column}::double in (0, 1) then {column}::double = 1 else {other} end)"
-    return _event(variable) if variable.term.is_event else plain
+    """Of an event, or of a column of 0 and 1."""
+    return _event(variable) if variable.term.is_event else f"(try_cast({_column(variable)} as double) = 1)"
 
 
 def _as_number(variable: Predictor) -> str:

@@ -186,7 +186,7 @@ class Regression(Result):
         }
         if request.imputations:
             notes.append(f"Combined from {request.imputations} imputations by Rubin's rules.")
-        elif request.model.random:
+        elif "groups" in own and request.model.random:
             notes.append(
                 f"Groups: {own['groups']}. Log-likelihood {own['log_likelihood']}; AIC {own['aic']}."
             )

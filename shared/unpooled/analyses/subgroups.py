@@ -14,7 +14,7 @@ from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.requests import Spelling, held_terms, terms_of
 from unpooled.protocol.terms import Variables
 from unpooled.render.grid import Grid, p_value, rows_from
-from unpooled.render.result import Result
+from unpooled.render.result import Drawn
 
 
 def require_treatment(formula: Formula) -> None:
@@ -30,7 +30,7 @@ class SubgroupFits(Reply):
     fits: dict[str, Fitted]  # by each variable's title, after "" for all the rows
 
 
-class SubgroupEffects(Result):
+class SubgroupEffects(Drawn):
     """`effects["sex"]["f"]` has a subgroup's figures, `overall` everyone's, and
     `interactions["sex"]` the test.
     """

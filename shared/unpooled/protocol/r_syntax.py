@@ -109,7 +109,7 @@ class Expression:
         return self.kind == "sign" and (self.value in ("!", "%in%") or _BINDING[self.value] <= 5)
 
 
-class _Parser:
+class _FormulaParser:
     def __init__(self, text: str) -> None:
         self._tokens: list[Expression] = []
         at, text = 0, text.rstrip()
@@ -178,4 +178,4 @@ class _Parser:
 
 
 def parse(text: str) -> Expression:
-    return _Parser(text).whole()
+    return _FormulaParser(text).whole()

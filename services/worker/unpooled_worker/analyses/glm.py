@@ -8,7 +8,7 @@ from unpooled.protocol.errors import UsageError
 from unpooled.protocol.terms import PARTY
 from unpooled_worker.findings import Release
 from unpooled_worker.models.estimation import coefficients_asked, estimated
-from unpooled_worker.models.model import Model
+from unpooled_worker.models.model import PooledModel
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.tables.table import Table
 
@@ -22,7 +22,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
         variables = [*formula.variables]
         variables[standardised := names.index(key)] = replace(variables[names.index(key)], categorical=True)
         formula = replace(formula, variables=tuple(variables))
-    if (model := Model(request, formula, table, release)).too_few:
+    if (model := PooledModel(request, formula, table, release)).too_few:
         return model.nothing()
     hidden = np.zeros(model.design.width, np.bool_)
     if request.party_terms == "hidden":

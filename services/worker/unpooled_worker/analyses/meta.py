@@ -19,22 +19,22 @@ from unpooled_worker.arrays import Floats
 from unpooled_worker.findings import Release
 from unpooled_worker.models.algebra import CONTEXT
 from unpooled_worker.models.cross_products import CrossProducts
-from unpooled_worker.models.estimation import treatment_of
+from unpooled_worker.models.estimation import TEST_ERROR, treatment_of
 from unpooled_worker.models.influence import influence
-from unpooled_worker.models.model import Figure, Model
-from unpooled_worker.models.newton import Plan, solve
+from unpooled_worker.models.model import Figure, PooledModel
+from unpooled_worker.models.newton import FitPlan, solve
 from unpooled_worker.models.robust import robust_covariance
 from unpooled_worker.models.support import Support
 from unpooled_worker.tables.table import Table
 
 
-def _own_effect(model: Model, at: int) -> tuple[float, float, float]:
+def _own_effect(model: PooledModel, at: int) -> tuple[float, float, float]:
     """The estimate, its variance, and how far one person moves it.
 
     With no finite one, the variance is infinite.
     """
     design, alone = model.design, Pool()
-    plan = Plan(
+    plan = FitPlan(
         design.fitted,
         np.arange(design.width) != at,
         np.zeros(design.width),
@@ -55,7 +55,7 @@ def _own_effect(model: Model, at: int) -> tuple[float, float, float]:
 
 @np.errstate(all="ignore")
 def compute(request: Meta, table: Table, release: Release) -> Fitted:
-    if (model := Model(request, request.model, table, release)).too_few:
+    if (model := PooledModel(request, request.model, table, release)).too_few:
         raise PolicyError("there are too few people for a meta-analysis")
     design, pool, at = model.design, table.pool, treatment_of(model.design)
     treatment = np.arange(design.width) == at
@@ -79,13 +79,13 @@ def compute(request: Meta, table: Table, release: Release) -> Fitted:
     ]
     spread = np.sqrt(2 * (used - 1) + 4 * q)
     scalars = [
-        Figure("test", design.names[at], q, spread, treatment),
+        Figure("test", design.names[at], np.sqrt(q), TEST_ERROR, treatment),
         Figure("tau2", "", tau2, spread / (total - own_squares / total), treatment),
     ]
 
     def moves() -> tuple[Floats, Floats]:
         found = np.sqrt(pool.sum_array(np.square(shares * move))) / totals
-        return found, np.array([scalar.error for scalar in scalars]) * (found / errors).max()
+        return found, np.array([1, scalars[1].error]) * (found / errors).max()
 
     with decimal.localcontext(CONTEXT):  # of two parties, the figures would give back each one's own
         return model.released(

@@ -10,13 +10,13 @@ from unpooled_worker.models.design import Design
 from unpooled_worker.models.estimation import coefficients_asked, estimated
 from unpooled_worker.models.fit import Fit
 from unpooled_worker.models.linear_mixed import linear_mixed
-from unpooled_worker.models.model import Model
+from unpooled_worker.models.model import PooledModel
 from unpooled_worker.models.quadrature import by_quadrature
 from unpooled_worker.tables.table import Table
 
 
 def compute(request: Mixed, table: Table, release: Release) -> Fitted:
-    if (model := Model(request, request.model, table, release)).too_few:
+    if (model := PooledModel(request, request.model, table, release)).too_few:
         return model.nothing()
 
     def refit(design: Design, products: CrossProducts, start: Fit) -> Fit:

@@ -9,8 +9,8 @@ from unpooled.protocol.formulas import Formula, Predictor
 from unpooled.protocol.requests import held_terms
 from unpooled.protocol.terms import Term
 from unpooled_worker.findings import Release
-from unpooled_worker.models.estimation import Asked, estimated, treatment_of
-from unpooled_worker.models.model import Model
+from unpooled_worker.models.estimation import Sought, estimated, treatment_of
+from unpooled_worker.models.model import PooledModel
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.tables.table import Table
 
@@ -28,12 +28,12 @@ def _within(formula: Formula, by: Term) -> tuple[Formula, int]:
 
 def _effects(request: Subgroups, by: Term, table: Table, release: Release) -> tuple[str, Fitted]:
     formula, place = _within(request.model, by)
-    if (model := Model(request, formula, table, release)).too_few:
+    if (model := PooledModel(request, formula, table, release)).too_few:
         return by.title(by.column), model.nothing([("effect", "all")])
     design, coding = model.design, model.design.codings[place]
     own = np.flatnonzero(design.having(0)).tolist()
     levels = {coding.label(design.parts[at][1].code): at for at in own}
-    asked = Asked(
+    asked = Sought(
         {("effect", name): np.eye(design.width)[at] for name, at in levels.items()},
         {"interaction": own},
         alike=True,
@@ -44,11 +44,11 @@ def _effects(request: Subgroups, by: Term, table: Table, release: Release) -> tu
 
 
 def compute(request: Subgroups, table: Table, release: Release) -> SubgroupFits:
-    if (model := Model(request, request.model, table, release)).too_few:
+    if (model := PooledModel(request, request.model, table, release)).too_few:
         return SubgroupFits(fits={"": model.nothing([("effect", model.variables.predictors[0].name)])})
     at = treatment_of(model.design)
     overall = estimated(
-        model, Asked({("effect", model.design.names[at]): np.eye(model.design.width)[at]}, scalars=False)
+        model, Sought({("effect", model.design.names[at]): np.eye(model.design.width)[at]}, scalars=False)
     )
     return SubgroupFits(
         fits={"": overall} | dict(_effects(request, by, table, release) for by in held_terms(request.by))

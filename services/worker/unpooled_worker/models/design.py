@@ -46,7 +46,7 @@ class Coding(NamedTuple):
         )
 
 
-class Part(NamedTuple):
+class TermPart(NamedTuple):
     """What one variable gives to a coefficient."""
 
     variable: int
@@ -64,7 +64,7 @@ class Design:
     variables: Variables
     matrix: DesignMatrix
     codings: dict[int, Coding]
-    parts: list[tuple[Part, ...]]
+    parts: list[tuple[TermPart, ...]]
     terms: Integers  # each one's place among the formula's terms; -1 for the intercept
     tops: Integers  # of a grid for the values
     profile: Profile  # of the numeric variables
@@ -100,12 +100,16 @@ class Design:
             at: _coding(variable, *found, 0 if at == outcome else rows.table.limits.min_people, at == outcome)
             for (at, variable), found in zip(levelled.items(), counted, strict=True)
         }
-        parts: list[tuple[Part, ...]] = [()]
+        parts: list[tuple[TermPart, ...]] = [()]
         terms = [-1]
         for place, own in enumerate(_coded_terms(formula, every, codings)):
             parts, terms = parts + own, terms + [place] * len(own)
-        name = codings[outcome].factor.title if outcome in codings else variables.outcome.name
-        parts.append((Part(outcome, int(outcome in codings), name),))
+        name = (
+            codings[outcome].factor.title
+            if outcome in codings and not variables.outcome.predictor.sql
+            else variables.outcome.name
+        )
+        parts.append((TermPart(outcome, int(outcome in codings), name),))
         splines = {at: Pieces(its, *pieces(its.tolist())) for at, its in knots.items()}
         matrix = DesignMatrix(
             [slot_of(rows.slots, variable.column) for variable in every],
@@ -192,19 +196,20 @@ class Design:
 
 def _coded_terms(
     formula: Formula, every: list[ModelVariable], codings: dict[int, Coding]
-) -> Iterator[list[tuple[Part, ...]]]:
+) -> Iterator[list[tuple[TermPart, ...]]]:
     """As R codes them: a variable lacks its reference where the term without it is in the model already."""
 
-    def parts(at: int, contrast: bool) -> list[Part]:
+    def parts(at: int, contrast: bool) -> list[TermPart]:
         variable = every[at]
         if spline := variable.predictor.spline:
-            return [Part(at, number, f"{spline.name}[{number + 1}]") for number in range(spline.df)]
+            return [TermPart(at, number, f"{spline.name}[{number + 1}]") for number in range(spline.df)]
         if not (coding := codings.get(at)):
-            return [Part(at, 0, variable.name)]
+            return [TermPart(at, 0, variable.name)]
         title, bare = coding.factor.title, variable.term.is_event and contrast and not coding.base
         codes = [code for code in coding.present if code != coding.base or not contrast]
         return [
-            Part(at, code, title if bare else f"{title}[{coding.label(code)}]", contrast) for code in codes
+            TermPart(at, code, title if bare else f"{title}[{coding.label(code)}]", contrast)
+            for code in codes
         ]
 
     constant, total = formula.intercept, 1

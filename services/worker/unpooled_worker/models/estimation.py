@@ -21,18 +21,20 @@ from .design import Design
 from .fit import Fit
 from .influence import influence
 from .margins import margin_names, margins
-from .model import Figure, Model
-from .newton import Plan, solve
+from .model import Figure, PooledModel
+from .newton import FitPlan, solve
 from .robust import robust_covariance
 from .support import Support
 lazy from .imputation import imputed
 
 _COUNT_STEP = 5
+# A test is released as the root of its statistic, which is like a z. A step past 1 then withholds it.
+TEST_ERROR = 0.25
 Refit = Callable[[Design, CrossProducts, Fit], Fit]
 
 
 @dataclass
-class Asked:
+class Sought:
     """What a request wants."""
 
     sums: dict[tuple[str, str], Floats]  # by kind and name: each coefficient's multiple
@@ -78,7 +80,7 @@ def _whole_terms(design: Design) -> dict[str, list[int]]:
     }
 
 
-def coefficients_asked(design: Design, hidden: Flags, contrasts: Sequence[str], tested: bool) -> Asked:
+def coefficients_asked(design: Design, hidden: Flags, contrasts: Sequence[str], tested: bool) -> Sought:
     shown = np.flatnonzero(design.fitted & ~hidden)
     if not len(shown):
         raise UsageError("the model has no term to show")
@@ -86,7 +88,7 @@ def coefficients_asked(design: Design, hidden: Flags, contrasts: Sequence[str], 
     sums = {("coefficient", name): row for name, row in zip(names, rows, strict=True)}
     sums |= {("contrast", text): _contrast(text, names) @ rows for text in contrasts}
     tests = {name: places for name, places in _whole_terms(design).items() if not hidden[places].any()}
-    return Asked(sums, tests if tested else {})
+    return Sought(sums, tests if tested else {})
 
 
 def treatment_of(design: Design) -> int:
@@ -129,7 +131,7 @@ def _wald(values: Exact, covariance: Exact, alike: bool) -> Decimal:
     return Decimal(-solved[-1, -1] if len(rows) and pivots.all() else "NaN")
 
 
-def _scalars(found: list[_Found], model: Model) -> list[Figure]:
+def _scalars(found: list[_Found], model: PooledModel) -> list[Figure]:
     def mean(value: Callable[[Fit], Any]) -> float:
         return math.fsum(float(value(each.fit)) for each in found) / len(found)
 
@@ -158,13 +160,13 @@ def _scalars(found: list[_Found], model: Model) -> list[Figure]:
 
 
 @np.errstate(all="ignore")
-def estimated(model: Model, asked: Asked) -> Fitted:
+def estimated(model: PooledModel, asked: Sought) -> Fitted:
     with decimal.localcontext(CONTEXT):
         return _Estimation(model, asked).reply()
 
 
 class _Estimation:
-    def __init__(self, model: Model, asked: Asked) -> None:
+    def __init__(self, model: PooledModel, asked: Sought) -> None:
         self._model, self._asked, design, request = model, asked, model.design, model.request
         self._pool, limits = model.table.pool, model.table.limits
         self._names = [*asked.sums]
@@ -187,7 +189,7 @@ class _Estimation:
         self._support = support = Support(self._designs[0], model.family, self._products, reported)
         self._shown = support.people >= limits.min_people
         certain = support.certain * (not asked.firth)
-        self._plan = Plan(
+        self._plan = FitPlan(
             design.fitted,
             ~(reported & self._shown) | asked.alike,
             certain,
@@ -282,13 +284,13 @@ class _Estimation:
                     if asked.by_likelihood
                     else _wald(means[own], covariance[np.ix_(own, own)], asked.alike)
                 )
-                statistic = float(test)
+                statistic = float(test.sqrt())
             scalars.append(
                 Figure(
                     "test",
                     name,
                     statistic,
-                    np.sqrt(2 * test_df[name] + 4 * statistic),
+                    TEST_ERROR,
                     np.isin(np.arange(design.width), places),
                 )
             )
@@ -300,7 +302,14 @@ class _Estimation:
             largest = np.fmax.reduce(
                 np.where([(self._shown | ~uses).all() for uses in self._uses], own / errors, 0), initial=0
             )
+            pulls = np.nan_to_num(own / errors)
             plain, least = found[0].plain, model.table.limits.min_people
+
+            def pull_on(test: Figure) -> float:
+                return float(
+                    pulls[[uses[test.rests_on].any() for uses in self._uses]].max(initial=0)
+                )
+
             known = {
                 "deviance": deviance,
                 "null_deviance": null,
@@ -310,7 +319,9 @@ class _Estimation:
                 "rows": _COUNT_STEP,
                 "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
             }
-            return np.array(own), np.array([known.get(s.kind, s.error * largest) for s in scalars])
+            return np.array(own), np.array(
+                [pull_on(s) if s.kind == "test" else known.get(s.kind, s.error * largest) for s in scalars]
+            )
 
         coefficients = [design.names.index(name) for kind, name in self._names if kind == "coefficient"]
         labels = {

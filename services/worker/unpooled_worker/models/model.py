@@ -45,7 +45,7 @@ def _incomplete(page: Page, slots: Integers) -> list[Flags]:
     return [np.any([np.isnan(page.column(slot)) for slot in slots], axis=0)]
 
 
-class Model:
+class PooledModel:
     def __init__(
         self, request: ModelRequest[Any, Any], formula: Formula, table: Table, release: Release
     ) -> None:
@@ -199,11 +199,12 @@ class Model:
                 if at >= predictors or (design.having(at) & reported).any()
             ],
         )
+        told = {design.title(at) for at in design.codings if (design.having(at) & reported).any()}
         figures, count = self._release.estimates(found), len(terms)
         return Fitted(
             outcome=design.names[-1],
             terms=[(term.kind, term.name) for term in terms],
-            reference=design.reference,
+            reference={name: level for name, level in design.reference.items() if name in told},
             knots={design.title(at): knots for at, knots in self.knots.items()},
             rows=self.counts,
             people=self._people,

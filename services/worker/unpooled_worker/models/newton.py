@@ -107,7 +107,7 @@ class _Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitPlan:
     """Arrays go by coefficient."""
 
     free: Flags
@@ -117,7 +117,7 @@ class Plan:
     max_iterations: int = 100
 
 
-def solve(design: Design, family: Family, products: CrossProducts, plan: Plan, pool: Pool) -> Fit:
+def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan, pool: Pool) -> Fit:
     gram, spreads, n = products.gram, products.spreads, products.rows
     if n <= (plan.free & ~plan.lenient).sum():
         raise DataError(f"{n} complete rows are too few for {plan.free.sum()} parameters")
@@ -176,7 +176,7 @@ class _Newton:
         design: Design,
         family: Family,
         products: CrossProducts,
-        plan: Plan,
+        plan: FitPlan,
         pool: Pool,
         centres: Floats,
         rough: int,

@@ -63,7 +63,9 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
         labels = table.agreed.labels[found.column]
         has_others = np.array([labels is None or not set(labels) <= TRUTH.keys()])
         if table.columns.holds[found.column] == "truth" or not table.pool.any(has_others)[0]:
-            found = replace(found, predictor=Predictor(found.term.model_copy(update={"levels": ("true",)})))
+            found = replace(
+                found, predictor=replace(predictor, term=found.term.model_copy(update={"levels": ("true",)}))
+            )
     if (term := found.term).is_event and family != "binomial":
         raise UsageError(f"an event as the outcome needs the binomial family, not {family}")
     if not term.is_event and (term.edges or found.column < 0 or table.columns.text[found.column]):
