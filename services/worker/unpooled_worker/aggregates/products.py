@@ -23,6 +23,8 @@ BITS = 21
 ALL_DIGITS = 10  # every bit of any value that is more than 2^-155 of its column's length
 _MAX_ROWS = 1 << 12
 _CHUNK_VALUES = 1 << 16  # so that a chunk's digits stay in the processor's cache
+ROW_DIGITS = 4
+_WHOLE = 1.5 * 2.0**52
 _MAX_ADDED = 1 << 9
 Exact = NDArray[np.object_]  # of Python's integers
 
@@ -54,6 +56,23 @@ def _cut(values: Any, scales: Any, digits: Any) -> int:
             for row in range(rows):
                 digits[depth, column, row] = 0
     return used
+
+
+@kernel("f8[::] f8[:] f8[:] f8[:] !f8[::]")
+def _sum_rows(values: Any, centres: Any, factors: Any, scales: Any, sums: Any) -> bool:
+    """Adding _WHOLE rounds a number and leaves it in the last bits, which add up as integers do."""
+    outside, zero = 0, np.float64(_WHOLE).view(np.int64)
+    for column in range(len(scales)):
+        high = low = np.int64(0)
+        own, centre, scale = values[column], centres[column], scales[column]
+        for row in range(len(factors)):
+            value = (own[row] - centre) * factors[row] * scale
+            outside += not abs(value) <= 2.0 ** (2 * BITS - 1)
+            whole = np.float64(value + _WHOLE)
+            high += whole.view(np.int64) - zero
+            low += np.float64((value - (whole - _WHOLE)) * 2.0 ** (2 * BITS) + _WHOLE).view(np.int64) - zero
+        sums[0, column], sums[1, column] = high, low
+    return not outside
 
 
 class Cutter:
@@ -95,10 +114,16 @@ class Sums:
         if self._added == _MAX_ADDED:
             self.fixed()
 
-    def add_rows(self, digits: Floats) -> None:
-        """Each column's sum."""
-        for place, total in enumerate(digits @ np.ones(digits.shape[2]), 1):
-            self.add(place, total)
+    def add_rows(self, values: Floats, centres: Floats, factors: Floats, tops: Integers) -> bool:
+        """Each column's sum of (value - centre) * factor, to four digits.
+
+        False if one is outside its grid.
+        """
+        sums = np.empty((2, len(tops)))
+        if inside := _sum_rows(values, centres, factors, np.ldexp(1.0, 2 * BITS - tops), sums):
+            self.add(2, sums[0])
+            self.add(4, sums[1])
+        return inside
 
     def add_squares(self, digits: Floats) -> None:
         """Each column times each."""

@@ -9,7 +9,7 @@ import numpy as np
 from unpooled.exact.fixed import Fixed
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import DataError
-from unpooled_worker.aggregates.products import ALL_DIGITS, Cutter, Exact, Sums, pooled, tops_of
+from unpooled_worker.aggregates.products import ALL_DIGITS, ROW_DIGITS, Cutter, Exact, Sums, pooled, tops_of
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Page
 
@@ -20,7 +20,7 @@ from .kernels import logs
 from .matrix import DesignMatrix
 
 _LOG_TOP = np.array([12])
-_START_DIGITS = 3  # for a fit that goes on by iterations
+MANY_ROWS = range(50_000, 2**23)  # their roundings cancel, which can save a digit
 
 
 def is_linear(family: Family) -> bool:
@@ -31,7 +31,7 @@ def _empty(digits: int, size: int) -> list[Sums]:
     """The products; the weights' logarithms; and the rows with a weight, and the chunks with a bad
     outcome.
     """
-    return [Sums(2 * digits, size, size), Sums(3, 1), Sums(0, 2)]
+    return [Sums(2 * digits, size, size), Sums(ROW_DIGITS, 1), Sums(0, 2)]
 
 
 def _page_products(
@@ -46,7 +46,9 @@ def _page_products(
             design[-1] -= offset
         if weights is not None and not raw:
             design = design * np.sqrt(weights)
-            weight_logs.add_rows(Cutter(_LOG_TOP, 3)(np.nan_to_num(logs(weights))[None]))
+            weight_logs.add_rows(
+                np.nan_to_num(logs(weights))[None], np.zeros(1), np.ones_like(weights), _LOG_TOP
+            )
         sums.add_squares(cut(design))
     return [part.fixed() for part in every]
 
@@ -70,7 +72,11 @@ class CrossProducts:
         tight = all(len(own) < 2 for own in design.parts) and not (
             matrix.splines or matrix.weights or matrix.imputed
         )
-        digits = _START_DIGITS if tight and not is_linear(family) else ALL_DIGITS
+        moments, digits = design.profile.moments, ALL_DIGITS
+        if tight and not is_linear(family):  # they only start a fit that goes on by iterations
+            digits = 3 - (
+                design.rows.count in MANY_ROWS and bool((np.abs(moments.mean) < 8 * moments.std).all())
+            )
         pages = design.rows.map(_page_products, matrix, tops, family, digits, raw)
         products, weight_logs, (rows, faults) = pooled(pool, pages, _empty(digits, len(tops)))
         if faults:
@@ -80,4 +86,9 @@ class CrossProducts:
         scales = units(tops, digits)
         # In integers, so that a constant column's spread is exactly 0.
         spreads = (products.diagonal() * products[0, 0] - products[0] ** 2) * scales**2 / products[0, 0]
-        return cls(products * np.outer(scales, scales), spreads, rows, weight_logs[0] * units(_LOG_TOP, 3)[0])
+        return cls(
+            products * np.outer(scales, scales),
+            spreads,
+            rows,
+            weight_logs[0] * units(_LOG_TOP, ROW_DIGITS)[0],
+        )

@@ -306,9 +306,7 @@ class _Estimation:
             plain, least = found[0].plain, model.table.limits.min_people
 
             def pull_on(test: Figure) -> float:
-                return float(
-                    pulls[[uses[test.rests_on].any() for uses in self._uses]].max(initial=0)
-                )
+                return float(pulls[[uses[test.rests_on].any() for uses in self._uses]].max(initial=0))
 
             known = {
                 "deviance": deviance,

@@ -9,12 +9,12 @@ import numpy as np
 from unpooled.exact.fixed import Fixed
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import CollinearityError, ConvergenceError, DataError, SeparationError
-from unpooled_worker.aggregates.products import Cutter, Exact, Sums, pooled
+from unpooled_worker.aggregates.products import ROW_DIGITS, Cutter, Exact, Sums, pooled
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.pages import Page
 
 from .algebra import bordered, decimals, swept, tops_for, units
-from .cross_products import CrossProducts, is_linear
+from .cross_products import MANY_ROWS, CrossProducts, is_linear
 from .design import Design
 from .families import Family, NegativeBinomial, linear_predictor
 from .fit import Fit
@@ -29,10 +29,6 @@ _PERFECT = Decimal("1e-30")  # a residual that rounding the outcome to doubles e
 _SETTLED = Decimal("1e-20")  # the squared length of the last step, as a share of the linear predictor's
 _FLAT = Decimal("1e-11")  # a gain in deviance so small that a long step for it means separation
 _MAX_INFLATION = Decimal("1e17")
-_MANY_ROWS = range(
-    50_000, 2**23
-)  # their roundings cancel, which saves a digit if no term is nearly collinear
-_SCALAR_DIGITS, _SCALARS = 5, 5
 _GROWTH, _MAX_GROWTH = 6, 36  # in bits
 
 
@@ -54,8 +50,8 @@ class _Step:
         width = len(self.beta)
         return [
             Sums(2 * self.digits, width, width),
-            Sums(self.digits + 1, width),
-            Sums(_SCALAR_DIGITS, _SCALARS),
+            Sums(ROW_DIGITS, width),
+            Sums(ROW_DIGITS, len(self.tops[2])),
             Sums(0, 2),
         ]
 
@@ -63,11 +59,11 @@ class _Step:
 @np.errstate(all="ignore")
 def _page_step(page: Page, step: _Step) -> list[Fixed]:
     information, score, scalars, faults = every = step.empty()
-    cuts = [*map(Cutter, step.tops, (step.digits, step.digits + 1, _SCALAR_DIGITS), strict=True)]
+    cut = Cutter(step.tops[0], step.digits)
     family, terms = step.family, np.empty((0, 0))
     for chunk in step.matrix.chunks(page):
         design, eta = chunk.design, linear_predictor(chunk, step.centres, step.beta)
-        (root, residual, deviance), own = family.terms(chunk, eta), np.zeros((_SCALARS, len(eta)))
+        (root, residual, deviance), own = family.terms(chunk, eta), np.zeros((len(step.tops[2]), len(eta)))
         own[0] = deviance + 0 * root
         if step.whole and family.link != "logit":
             mean, weights = family.mean(eta)[0], np.ones_like(eta) if chunk.weights is None else chunk.weights
@@ -82,19 +78,14 @@ def _page_step(page: Page, step: _Step) -> list[Fixed]:
                 np.sqrt(root * root + leverage * mean * (1 - mean)),
                 residual + leverage * (0.5 - mean),
             )
-        if not len(digits := cuts[2](own)):
+        if not scalars.add_rows(own, np.zeros(len(own)), np.ones_like(eta), step.tops[2]):
             faults.add(0, np.array([1, 0]))
             break
-        scalars.add_rows(digits)
-        for factors, cut, add in (
-            (root, cuts[0], information.add_squares),
-            (residual, cuts[1], score.add_rows),
-        ):
-            centred_times(design, step.centres, factors, terms)
-            if len(digits := cut(terms)):
-                add(digits)
-            else:
-                faults.add(0, np.array([0, 1]))
+        centred_times(design, step.centres, root, terms)
+        if len(digits := cut(terms)) and score.add_rows(design, step.centres, residual, step.tops[1]):
+            information.add_squares(digits)
+        else:
+            faults.add(0, np.array([0, 1]))
     return [part.fixed() for part in every]
 
 
@@ -140,9 +131,9 @@ def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan
     if not is_linear(family):
         distinct = min(pivots[1:][plan.free[1:]] / spreads[1:-1][plan.free[1:]], default=1)
         newton = _Newton(
-            design, family, products, plan, pool, centres, 1 if n in _MANY_ROWS and distinct > 0.01 else 2
+            design, family, products, plan, pool, centres, 1 if n in MANY_ROWS and distinct > 0.01 else 2
         )
-        fit = newton.fit(solved[:-1, -1])
+        fit = newton.fit(solved[:-1, -1], solved[-1, -1] / (spreads[-1] or 1))
         return replace(fit, lost=fit.lost | lost)
     squares = solved[-1, -1] if solved[-1, -1] > gram[-1, -1] * _PERFECT and spreads[-1] else Decimal(0)
     beta, inverse, shift = (
@@ -203,6 +194,7 @@ class _Newton:
         lengths, pearson = self._gram.diagonal() * self._slope**2 / variance, gram[-1, -1] / variance
         self._tops = tops_for(16 * lengths), tops_for(16 * lengths * pearson)
         sizes = [pearson + self._weight * family.discrete] * 2 + [self._weight + self._rows] * 3
+        sizes = sizes[:1] if family.link == "logit" else sizes  # its deviance is all that it needs
         self._scalar_tops, self._growth, self._rounds = tops_for([size**2 for size in sizes]) + 14, 0, 0
         # In a link of another kind, the linear predictor has the outcome's unit.
         self._logged = family.link in ("log", "logit")
@@ -230,8 +222,8 @@ class _Newton:
                 return None
             if not overflowed:
                 information = information * np.outer(units(tops[0], used), units(tops[0], used))
-                deviance, pearson, *constants = scalars * units(tops[2], _SCALAR_DIGITS)
-                system = bordered(information, score * units(tops[1], used + 1))
+                deviance, pearson, *constants = (scalars * units(tops[2], ROW_DIGITS)).tolist() + [0, 0]
+                system = bordered(information, score * units(tops[1], ROW_DIGITS))
                 return _Sums(system, information, deviance, pearson, constants)
             self._growth += _GROWTH
         self._growth = 0
@@ -265,12 +257,17 @@ class _Newton:
             self._loss(alone) if alone else Decimal("Infinity"),
         )
 
-    def fit(self, linear: Exact) -> Fit:
+    def fit(self, linear: Exact, unexplained: Decimal) -> Fit:
         """From the null model, whose own step follows from the least-squares fit and takes no round."""
         plan, (intercept, null, loss) = self._plan, self._null()
         beta, step = np.zeros(len(linear)), np.array([Decimal(0), *linear[1:] / self._slope])
         if plan.free[0]:
             beta[0] = intercept
+            if (
+                self._family.link == "logit" and unexplained > 0.5
+            ):  # linear discriminant analysis comes closer
+                step = step / unexplained
+                step[0] = (self._mean - Decimal("0.5")) * (1 / unexplained - 1) / self._slope
         else:  # as near to a constant as the terms can come
             system = bordered(self._gram, self._gram[0] * self._level)
             beta, step, loss = (
@@ -331,12 +328,10 @@ class _Newton:
                     break
                 step, stretch = step / 2, stretch / 2
                 continue
-            best, beta, theta, (solved, pivots) = (
-                self._loss(found),
-                trial,
-                self._family.theta,
-                swept(found.system, free),
-            )
+            best, beta, theta = self._loss(found), trial, self._family.theta
+            # Sums of one digit are no better than doubles, which are solved far sooner.
+            solved, pivots = swept(found.system.astype(float if digits == 1 else object), free)
+            solved = decimals(solved)
             flat = bool((free & (pivots == 0)).any())
             if flat and digits < 3:
                 step, stretch, digits, fine = step * 0, stretch * 0, 3, 3
