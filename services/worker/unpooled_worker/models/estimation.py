@@ -101,7 +101,7 @@ def treatment_of(design: Design) -> int:
 
 
 class _Found(NamedTuple):
-    """Of one fit: the figures that were asked for, and after them every coefficient."""
+    """Of one fit: the figures that were asked for, and for tests then every coefficient."""
 
     plain: Fit  # of the fixed terms alone
     fit: Fit
@@ -215,7 +215,8 @@ class _Estimation:
             fit = replace(
                 fit, covariance=robust_covariance(design, products, fit, model.clusters, self._pool)
             )
-        gradients = np.vstack([decimals(np.array([*asked.sums.values()])) @ fit.uncentring, fit.uncentring])
+        multiples = [*asked.sums.values(), *(np.eye(design.width) if asked.tests else ())]
+        gradients = decimals(np.array(multiples)) @ fit.uncentring
         values, count = gradients @ fit.beta, len(asked.sums)
         if asked.standardised is not None:
             more, theirs = margins(design, fit, asked.standardised)

@@ -222,7 +222,7 @@ class _Newton:
                 return None
             if not overflowed:
                 information = information * np.outer(units(tops[0], used), units(tops[0], used))
-                deviance, pearson, *constants = (scalars * units(tops[2], ROW_DIGITS)).tolist() + [0, 0]
+                deviance, pearson, *constants = np.append(scalars * units(tops[2], ROW_DIGITS), [0, 0])
                 system = bordered(information, score * units(tops[1], ROW_DIGITS))
                 return _Sums(system, information, deviance, pearson, constants)
             self._growth += _GROWTH
