@@ -1,4 +1,4 @@
-"""Sets up .venv with nothing but Python, then runs `unpooled ARGUMENTS`, or `test` or `lint`."""
+"""Sets up .venv with nothing but Python, then runs `unpooled ARGUMENTS`, or `install`, `test` or `lint`."""
 
 import hashlib
 import os
@@ -30,13 +30,14 @@ def install(extras: str) -> None:
 
 
 def main(command: str = "--help", *arguments: str) -> None:
-    if command not in ("test", "lint"):
+    if command not in ("install", "test", "lint"):
         install("")
         subprocess.run([PYTHON.with_name("unpooled"), command, *arguments], check=True)
         return
     install("[test,lint]")
     steps = {
-        "test": [["pytest", "-q", "-n", "2", *arguments]],
+        "install": [],
+        "test": [["python", "tests/compile_kernels.py"], ["pytest", "-q", "-n", "3", *arguments]],
         "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
     }
     for tool, *flags in steps[command]:

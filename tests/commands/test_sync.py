@@ -32,7 +32,7 @@ async def test_it_has_every_method_and_keeps_its_connection_beside_a_running_loo
         line = federation._target._line
         for name in (name for name in vars(unpooled.Dataset) if not name.startswith("_")):
             assert name in dir(data) and not inspect.iscoroutinefunction(getattr(data, name))
-        assert "family" in inspect.signature(data.glm).parameters and "regression" in data.glm.__doc__
+        assert "family" in inspect.signature(data.glm).parameters and "linear model" in data.glm.__doc__
         assert await asyncio.to_thread(data.sum) == await asyncio.to_thread(data.sum, columns="x") == 435
         assert federation._target._line is line and federation.stats["sum"].count == 2
         await asyncio.to_thread(federation.close)
@@ -51,8 +51,8 @@ async def test_local_takes_frames_and_files_and_leaves_nothing(tmp_path):
         assert visits.boost("x", validation=visits, trees=2).history
         for mistake, words in [
             (lambda: visits.describe(colums="x"), "colums is not a parameter of describe"),
-            (lambda: visits.glm(), "outcome: is required"),
-            (lambda: visits.glm("x", family="gamma"), "family: expected 'gaussian', 'binomial' or 'poisson'"),
+            (lambda: visits.glm(), "either a formula, or an outcome"),
+            (lambda: visits.glm("x", family="beta"), "family: expected 'gaussian', 'binomial', "),
             (lambda: visits.describe("x"), "describe takes nothing by position"),
             (lambda: visits.table1(by=3), "by: expected a column's name"),
             (lambda: visits.boost("x", trees="many"), "trees: expected a whole number"),

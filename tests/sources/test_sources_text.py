@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from reading_helpers import Loaded, refusal, save
 
@@ -325,7 +325,7 @@ def test_dates_that_contradict_the_stated_order(tmp_path):
     assert 'not fit date_order = "mdy"' in str(refusal(save(tmp_path, "a\n13/01/2024\n"), date_order="mdy"))
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(st.floats(allow_nan=False), st.text("ab ,;\t\"\n'é", max_size=6)), min_size=1, max_size=8
@@ -333,6 +333,7 @@ def test_dates_that_contradict_the_stated_order(tmp_path):
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@example([(0.0, ";"), (0.0, ";")], "\t", csv.QUOTE_MINIMAL)
 def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, separator, quoting):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("x", "t"), *rows])

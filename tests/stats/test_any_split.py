@@ -29,7 +29,7 @@ async def results(parts, split, page_values):
     }
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12)
 @given(
     table=arrays(float, st.tuples(st.integers(4, 30), st.integers(2, 4)), elements=CELLS, fill=st.nothing()),
     cuts=st.lists(st.integers(0, 30), min_size=1, max_size=3),
@@ -52,7 +52,7 @@ def test_any_split_row_order_and_page_size(table, cuts, seed, page_values):
             assert alone[name, 0] == repr(list(exact))
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(arrays(float, (3, 4), elements=st.floats(allow_nan=False, allow_infinity=False)))
 def test_fixed_point_sums_round_once(parts):
     span = limb_range(parts)

@@ -137,7 +137,7 @@ JOINED = {name: f"(select {name} from patients p where p.id = visits.id)" for na
 
 
 @example(1, 3, 40, None, [CONDITIONS[0], VALUES[2], CONDITIONS[1]], [])
-@settings(max_examples=6, deadline=None, derandomize=True)
+@settings(max_examples=6)
 @given(
     st.integers(0, 1000),
     st.integers(1, 4),

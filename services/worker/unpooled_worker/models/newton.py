@@ -380,5 +380,5 @@ class _Newton:
             raise ConvergenceError(
                 "theta grows without bound: the counts vary no more than Poisson's, so use that family"
             )
-        _, score, information = found.constants
+        score, information = found.constants[1:3]
         return score / max(information, abs(score)) if score else score

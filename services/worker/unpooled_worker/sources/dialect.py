@@ -98,7 +98,8 @@ def _likeliest(job: Job, lines: list[str]) -> str:
             width, alike = Counter(map(len, rows)).most_common(1)[0]
             # A decimal comma leaves a number after it too, but the true separator frees more of them.
             values = sum(is_number(cell) or is_date(cell) for cells in tail[-5:] for cell in cells[:200])
-            scores[separator] = (width > 1, values, _numeric_share(tail), alike)
+            parts = width > 1 and (len(rows[0]) > 1 or any(any(cells[1:]) for cells in rows))
+            scores[separator] = (parts, values, _numeric_share(tail), alike)
     usual = max(scores, key=scores.__getitem__, default=None)
     for separator in _RARE_SEPARATORS:
         if separator in text and _parts_cells(job, lines, separator, usual):

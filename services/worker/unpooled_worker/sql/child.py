@@ -88,6 +88,8 @@ def plan(order: dict[str, Any], tables: dict[str, Stream]) -> dict[str, Any]:
             raise UsageError(f"no name in a view may hold {PERSON}")
         result = locality.trace(tree := parsed(sql)).renamed([])
         *names, _ = _relation(sql := as_sql(tree)).columns
+    except duckdb.OutOfMemoryException:
+        raise MemoryError from None
     except duckdb.Error as error:
         message = re.split(r"\n+LINE \d+:", str(error))[0].partition("Error: ")[2]
         loose = PERSON + r"\d*" if re.search(r"(?i)group\s+by", json.dumps(order)) else ".+?"

@@ -77,9 +77,13 @@ def ask(order: dict[str, Any], memory: int, seconds: float, check: Callable[[], 
     with _lock:
         child = next((child for child in _idle if child.memory == memory), None)
         _idle[:] = [other for other in _idle if other is not child]
-    child = child or _Child(memory)
+    used, child = child is not None, child or _Child(memory)
     try:
-        if "too_large" in (answer := child.ask(order, seconds, check)):
+        answer = child.ask(order, seconds, check)
+        if used and "too_large" in answer:  # what earlier orders left counts towards the limit
+            child.end()
+            answer = (child := _Child(memory)).ask(order, seconds, check)
+        if "too_large" in answer:
             raise TooLarge
     except BaseException:
         child.end()
