@@ -39,6 +39,7 @@ SAMPLES = {
     "covariance": {},
     "glm": {"outcome": "y", "predictors": "x"},
     "mixed": {"formula": "x ~ g + (1 | @party)"},
+    "cox": {"formula": "Surv(exp(x), y) ~ g + strata(@party)"},
     "effect": {"outcome": "y", "arm": "g"},
     "subgroups": {"formula": "x ~ y", "by": "g"},
     "meta": {"formula": "x ~ y"},

@@ -137,7 +137,11 @@ class ModelRequest[R: Reply, T](Request[R, T]):
     )
 
     def __post_init__(self) -> None:
-        if self.used_link not in LINKS[self.family]:
+        if self.model.times and (
+            self.kind not in ("cox", "subgroups") or self.link or self.family != "gaussian"
+        ):
+            raise UsageError("formula: Surv() is for cox and subgroups, and takes no family or link")
+        if not self.model.times and self.used_link not in LINKS[self.family]:
             raise UsageError(f"link: the {self.family} family has {', '.join(LINKS[self.family])}")
         if self.imputations == 1 or (self.auxiliary and not self.imputations):
             raise UsageError("imputations: it takes at least 2, and 20 is usual")
@@ -149,14 +153,18 @@ class ModelRequest[R: Reply, T](Request[R, T]):
         return formula_of(vars(self)["formula"])
 
     @property
+    def used_family(self) -> str:
+        return "cox" if self.model.times else self.family
+
+    @property
     def used_link(self) -> Link:
-        return self.link or LINKS[self.family][0]
+        return "log" if self.model.times else self.link or LINKS[self.family][0]
 
     @property
     def ratio(self) -> str | None:
         """What an estimate's exponential is."""
-        logged = {"binomial": "risk_ratio", "gaussian": "ratio", "gamma": "ratio"}.get(
-            self.family, "rate_ratio"
+        logged = {"binomial": "risk_ratio", "gaussian": "ratio", "gamma": "ratio", "cox": "hazard_ratio"}.get(
+            self.used_family, "rate_ratio"
         )
         return {"logit": "odds_ratio", "log": logged}.get(self.used_link)
 

@@ -68,7 +68,7 @@ class Regression(Result):
     def __init__(self, answer: Answered[Fitted], request: ModelRequest[Any, Any]) -> None:
         reply = self._reply = answer.reply
         self._request = request
-        self.parties, self.family, self.link = answer.parties, request.family, request.used_link
+        self.parties, self.family, self.link = answer.parties, request.used_family, request.used_link
         self.outcome, self.reference, self.iterations = reply.outcome, reply.reference, reply.iterations
         self.confidence, (rows, incomplete) = request.confidence, reply.rows.cells(int)
         own = {kind: cells[""] for kind, _ in reply.scalars if "" in (cells := reply.scalar(kind))}
@@ -87,17 +87,19 @@ class Regression(Result):
             value_of(likelihood) and 2 * (parameters + extra - value_of(likelihood)), likelihood
         )
         self._own |= sizes_of(reply.rows, reply.people)
-        self._own |= (
-            {"groups": following(int(value_of(own["groups"]) or 0), own["groups"])} if "groups" in own else {}
-        )
+        self._own |= {
+            key: following(int(value_of(own[key]) or 0), own[key])
+            for key in ("groups", "events")
+            if key in own
+        }
         self.rows, self.incomplete, self.df_residual, self.aic = (
             value_of(self._own[key]) for key in ("rows", "incomplete", "df_residual", "aic")
         )
         self.deviance, self.null_deviance, self.log_likelihood = (
             value_of(own.get(key)) for key in ("deviance", "null_deviance", "log_likelihood")
         )
-        self.dispersion, self.theta, self.groups = (
-            value_of(self._own.get(key)) for key in ("dispersion", "theta", "groups")
+        self.dispersion, self.theta, self.groups, self.events = (
+            value_of(self._own.get(key)) for key in ("dispersion", "theta", "groups", "events")
         )
         self.people = value_of(self._own.get("people", rows))
 
@@ -142,6 +144,8 @@ class Regression(Result):
             raise UsageError(
                 "a weight is inverse or overlap, and comes from a binomial model of the treatment"
             )
+        if self.family == "cox":
+            raise UsageError("a Cox model has no baseline hazard to predict with")
         return predictions.expression(self._reply, self._request, what)
 
     def predict(self, frame: Any) -> Any:
@@ -190,6 +194,10 @@ class Regression(Result):
             notes.append(
                 f"Groups: {own['groups']}. Log-likelihood {own['log_likelihood']}; AIC {own['aic']}."
             )
+        elif "events" in own:
+            notes.append(
+                f"Events: {own['events']}. Log-likelihood {own['log_likelihood']}; AIC {own['aic']}."
+            )
         elif "deviance" in own:
             notes.append(
                 f"Deviance {own['deviance']} on {own['df_residual']} degrees of freedom "
@@ -218,7 +226,7 @@ class Regression(Result):
     def _grids(self) -> list[Grid]:
         request = self._request
         link = f" ({self.link} link)" * bool(request.link)
-        kind = f"{self.family}{link} {'mixed ' * bool(request.model.random)}model"
+        kind = f"{self.family.replace('cox', 'Cox')}{link} {'mixed ' * bool(request.model.random)}model"
         title = f"{kind} of {self.outcome}: {rows_from(self._own, self.parties)}"
         grids = [
             term_grid(

@@ -39,7 +39,7 @@ class SubgroupEffects(Drawn):
         self.parties, self._request, fits = answer.parties, request, answer.reply.fits
         self.outcome, self.treatment = fits[""].outcome, fits[""].terms[0][1]
         self._effects: dict[str, dict[str, Figured]] = {}
-        by_t = request.family in WITH_DISPERSION and not (request.robust or request.cluster)
+        by_t = request.used_family in WITH_DISPERSION and not (request.robust or request.cluster)
         self._tests: dict[str, Figured] = {}
         for name, fit in fits.items():
             df = fit.rows.values[0] - fit.parameters if by_t else np.inf

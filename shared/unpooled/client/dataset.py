@@ -9,6 +9,7 @@ from unpooled.analyses.aggregate import Aggregate, PerRow, Statistic
 from unpooled.analyses.balance import Balance
 from unpooled.analyses.boost import Boost
 from unpooled.analyses.covariance import Correlation, Covariance
+from unpooled.analyses.cox import Cox
 from unpooled.analyses.crosstab import Crosstab
 from unpooled.analyses.describe import Describe
 from unpooled.analyses.effect import Effect
@@ -138,6 +139,7 @@ class Dataset:
     corr = _method(Correlation)
     glm = _method(Glm)
     mixed = _method(Mixed)
+    cox = _method(Cox)
     effect = _method(Effect)
     subgroups = _method(Subgroups)
     meta = _method(Meta)

@@ -51,6 +51,8 @@ class Formula:
     offset: Predictor | None = None
     random: RandomEffects | None = None
     columns: tuple[str, ...] = ()  # that it names
+    times: tuple[Predictor, ...] = ()  # of `Surv`, whose event is the outcome: the stop, after any start
+    strata: tuple[int, ...] = ()  # variables that may be in no term
 
     @classmethod
     def of_terms(cls, outcome: Term, predictors: Sequence[Term]) -> Self:
@@ -60,7 +62,7 @@ class Formula:
 
     @property
     def derived(self) -> dict[str, str]:
-        every = [self.outcome, *self.variables, self.offset, self.random and self.random.group]
+        every = [self.outcome, *self.variables, *self.times, self.offset, self.random and self.random.group]
         return {each.term.column: each.sql for each in every if each and each.sql}
 
 
@@ -113,12 +115,17 @@ class _Side:
     intercept: bool = True
     offsets: list[Expression] = field(default_factory=list)
     random: list[Expression] = field(default_factory=list)
+    strata: list[Expression] = field(default_factory=list)
 
     def terms(self, node: Expression, removing: bool = False) -> list[Product]:
         if node.is_a("number", "0", "1"):
             self.intercept = (node.value == "1") != removing
         elif node.is_a("call", "offset") and len(node.parts) == 1:
             self.offsets += node.parts
+        elif node.is_a("call", "strata") and node.parts:
+            self.strata += node.parts
+        elif node.is_a("call", "cluster"):
+            raise UsageError("formula: give the cluster beside the formula, as in cluster=id")
         elif node.is_a("sign", "|", "||"):
             self.random.append(node)
         elif node.is_a("sign", "(", "+", "-") and len(node.parts) == 1:
@@ -144,6 +151,8 @@ class _Side:
         right = self.terms(node.parts[1], removing != (node.value == "-"))
         if node.value in "+-":
             return left + right if node.value == "+" else [t for t in left if {*t} not in map(set, right)]
+        if not (left and right):
+            raise UsageError(f"formula: strata and offsets can be in no interaction, as in {node}")
         if node.value == "/":
             return left + [sum(left, ()) + term for term in right]
         return (left + right) * (node.value == "*") + [one + two for two in right for one in left]
@@ -187,5 +196,24 @@ def _formula(whole: Expression) -> Formula:
             )
         places = tuple(variables.index(term[0]) for term in slopes)
         random = RandomEffects(_column(bar.parts[1]), inner.intercept, places, bar.value == "|")
-    predictors, names = tuple(map(_predictor, variables)), tuple(dict.fromkeys(whole.names))
-    return Formula(_column(whole.parts[0]), predictors, tuple(terms), side.intercept, offset, random, names)
+    survival = (left := whole.parts[0]).is_a("call", "Surv")
+    *times, outcome = left.parts or (left,) if survival else (left,)
+    if survival != (0 < len(times) < 3) or (side.strata and not times):
+        raise UsageError("formula: expected Surv(time, event) or Surv(start, stop, event) before the ~")
+    variables = [*dict.fromkeys([*variables, *side.strata])]
+    strata = tuple(dict.fromkeys(map(variables.index, side.strata)))
+    predictors = tuple(
+        replace(p, categorical=True) if at in strata else p for at, p in enumerate(map(_predictor, variables))
+    )
+    names = tuple(dict.fromkeys(whole.names))
+    return Formula(
+        _column(outcome),
+        predictors,
+        tuple(terms),
+        side.intercept or bool(times),
+        offset,
+        random,
+        names,
+        tuple(map(_column, times)),
+        strata,
+    )

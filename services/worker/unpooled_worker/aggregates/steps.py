@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import LimitError
 from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 from unpooled_worker.hashing import hashed
@@ -68,7 +69,16 @@ def _each_value(profile: Profile) -> list[Steps]:
             f"ranks need each distinct value, and the limit is {MAX_VALUES:,} over all columns and parties; "
             "ask for fewer columns at a time, or round them in a derived column"
         )
-    bits = item_bits(profile.values.pooled_rows)
+    runs, values, counts = distinct_values(pool, runs, words, counts, total, profile.values.pooled_rows)
+    parts = np.split(np.arange(len(runs)), runs.searchsorted(np.arange(1, width)))
+    return [Steps(values[part], counts[part], True) for part in parts]
+
+
+def distinct_values(
+    pool: Pool, runs: Integers, words: Integers, counts: Integers, total: int, rows: int
+) -> tuple[Integers, Floats, Integers]:
+    """The parties' runs, values and counts, merged and in order. They have `total` values in all."""
+    bits = item_bits(rows)
     shifts = np.arange(0, 64, bits, dtype=np.uint64)[:, None]
     items = np.vstack([runs.view(np.uint64), words.view(np.uint64) >> shifts & (1 << bits) - 1])
     rounds = 1 + total // _VALUES_AT_ONCE
@@ -80,8 +90,7 @@ def _each_value(profile: Profile) -> list[Steps]:
     runs, words, counts = np.hstack(found)
     values = words.view(np.float64)
     order = np.lexsort((values, runs))
-    parts = np.split(order, runs[order].searchsorted(np.arange(1, width)))
-    return [Steps(values[part], counts[part], True) for part in parts]
+    return runs[order], values[order], counts[order]
 
 
 def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Integers]]:

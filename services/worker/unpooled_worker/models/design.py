@@ -152,7 +152,7 @@ class Design:
     @property
     def fitted(self) -> Flags:
         """The intercept has its row even where the model has none."""
-        return (np.arange(self.width) > 0) | self.formula.intercept
+        return (np.arange(self.width) > 0) | (self.formula.intercept and not self.formula.times)
 
     @property
     def count(self) -> int:

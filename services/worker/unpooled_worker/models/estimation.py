@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from .model import Figure, PooledModel
 from .newton import FitPlan, solve
 from .robust import robust_covariance
 from .support import Support
+lazy from .cox import PartialLikelihood
 lazy from .imputation import imputed
 
 _COUNT_STEP = 5
@@ -43,6 +45,7 @@ class Sought:
     by_likelihood: bool = False
     standardised: int | None = None  # a variable
     firth: bool = False
+    efron: bool = True
     counts: dict[str, tuple[int, int]] = field(
         default_factory=dict
     )  # rows, with the coefficient of their people
@@ -100,6 +103,24 @@ def treatment_of(design: Design) -> int:
     return int(places[0])
 
 
+@dataclass(frozen=True)
+class _Likelihood:
+    """Of a generalised linear model. `PartialLikelihood` has the same methods."""
+
+    model: PooledModel
+    design: Design
+    products: CrossProducts
+
+    def solve(self, plan: FitPlan) -> Fit:
+        return solve(self.design, self.model.family, self.products, plan, self.model.table.pool)
+
+    def robust_covariance(self, fit: Fit) -> Exact:
+        return robust_covariance(self.design, self.products, fit, self.model.clusters, self.model.table.pool)
+
+    def influence(self, fit: Fit, gradients: Exact) -> Floats:
+        return influence(self.design, fit, gradients, self.model.table.pool)
+
+
 class _Found(NamedTuple):
     """Of one fit: the figures that were asked for, and for tests then every coefficient."""
 
@@ -146,7 +167,7 @@ def _scalars(found: list[_Found], model: PooledModel) -> list[Figure]:
         sizes["dispersion", ""] = mean(lambda fit: fit.dispersion)
     if fit.family.theta:
         sizes["theta", ""] = mean(lambda fit: fit.family.theta)
-    if len(found) == 1 and not fit.variances:
+    if len(found) == 1 and not fit.variances and not model.formula.times:
         sizes = {
             ("deviance", ""): float(fit.deviance),
             ("null_deviance", ""): float(fit.null_deviance),
@@ -201,20 +222,25 @@ class _Estimation:
             and model.rows.people >= limits.people_per_parameter * (reported & self._shown).sum()
         )
 
+    def _likelihood(self, design: Design, products: CrossProducts) -> _Likelihood | PartialLikelihood:
+        model = self._model
+        if model.formula.times:
+            return PartialLikelihood(design, model.family, products, model.clusters, self._asked.efron)
+        return _Likelihood(model, design, products)
+
+    @cached_property
+    def _first(self) -> _Likelihood | PartialLikelihood:
+        return self._likelihood(self._designs[0], self._products)
+
     def _fit(self, design: Design) -> _Found:
-        model, asked = self._model, self._asked
-        products = (
-            self._products
-            if design is self._designs[0]
-            else CrossProducts.of(design, model.family, self._pool)
-        )
-        plain = fit = solve(design, model.family, products, self._plan, self._pool)
+        model, asked, is_first = self._model, self._asked, design is self._designs[0]
+        products = self._products if is_first else CrossProducts.of(design, model.family, self._pool)
+        likelihood = self._first if is_first else self._likelihood(design, products)
+        plain = fit = likelihood.solve(self._plan)
         if asked.refit:
             fit = asked.refit(design, products, plain)
         elif model.request.robust or model.clusters:
-            fit = replace(
-                fit, covariance=robust_covariance(design, products, fit, model.clusters, self._pool)
-            )
+            fit = replace(fit, covariance=likelihood.robust_covariance(fit))
         multiples = [*asked.sums.values(), *(np.eye(design.width) if asked.tests else ())]
         gradients = decimals(np.array(multiples)) @ fit.uncentring
         values, count = gradients @ fit.beta, len(asked.sums)
@@ -231,7 +257,7 @@ class _Estimation:
         )
         if not plan.free.any():
             return (fit.null_deviance - fit.deviance) / fit.dispersion
-        less = solve(self._designs[0], self._model.family, self._products, plan, self._pool)
+        less = self._first.solve(plan)
         gain = (
             2 * (fit.log_likelihood - less.log_likelihood)
             if fit.family.theta
@@ -268,6 +294,13 @@ class _Estimation:
                 Figure(f"df of {t.kind}", t.name, min(df, 1e9), min(df, 1e9), t.rests_on)
                 for t, df in zip(terms, freedom, strict=False)
             ]
+        if asked.scalars and model.formula.times:
+            raw = (
+                CrossProducts.of(self._designs[0], model.family, self._pool, True)
+                if design.matrix.weights
+                else self._products
+            )
+            scalars.append(Figure("events", "", round(raw.gram[0, -1]), 0, people=self._support.either))
         if asked.scalars and model.clusters:
             scalars.append(Figure("groups", "", model.clusters.count, 0))
         scalars += [
@@ -297,9 +330,7 @@ class _Estimation:
             )
 
         def moves() -> tuple[Floats, Floats]:
-            *own, deviance, null = influence(
-                self._designs[0], found[0].plain, found[0].gradients[:count], self._pool
-            )
+            *own, deviance, null = self._first.influence(found[0].plain, found[0].gradients[:count])
             largest = np.fmax.reduce(
                 np.where([(self._shown | ~uses).all() for uses in self._uses], own / errors, 0), initial=0
             )
@@ -316,6 +347,7 @@ class _Estimation:
                 / 2
                 * (model.rows.count / float(plain.deviance or 1) if plain.family.has_dispersion else 1),
                 "rows": _COUNT_STEP,
+                "events": _COUNT_STEP,
                 "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
             }
             return np.array(own), np.array(

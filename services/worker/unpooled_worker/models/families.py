@@ -208,6 +208,12 @@ class Gamma(Family):
         )
 
 
+class Hazard(Binomial):
+    """The event that ends a time at risk. `cox` has its likelihood."""
+
+    needs = "0 or 1; say which value is the event, as in Surv(time, status == 2)"
+
+
 FAMILIES: dict[str, type[Family]] = {
     "gaussian": Gaussian,
     "binomial": Binomial,
@@ -215,4 +221,5 @@ FAMILIES: dict[str, type[Family]] = {
     "quasipoisson": QuasiPoisson,
     "negative_binomial": NegativeBinomial,
     "gamma": Gamma,
+    "cox": Hazard,
 }

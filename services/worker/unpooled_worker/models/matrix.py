@@ -66,10 +66,12 @@ class DesignMatrix:
             start += values.shape[1]
 
     def chunks(self, page: Page) -> Iterator[Chunk]:
-        for start, values in self.values(page):
-            design = values[: len(self.products)] if self._as_stored else self._multiplied(values[1:])
-            offset, weights = (None if at is None else values[1 + at] for at in (self.offset, self.weights))
-            yield Chunk(design, offset, weights, start)
+        return (self.chunk(start, values) for start, values in self.values(page))
+
+    def chunk(self, start: int, values: Floats) -> Chunk:
+        design = values[: len(self.products)] if self._as_stored else self._multiplied(values[1:])
+        offset, weights = (None if at is None else values[1 + at] for at in (self.offset, self.weights))
+        return Chunk(design, offset, weights, start)
 
     def _multiplied(self, values: Floats) -> Floats:
         design = np.ones((len(self.products), values.shape[1]))

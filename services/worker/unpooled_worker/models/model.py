@@ -51,7 +51,7 @@ class PooledModel:
     ) -> None:
         table.require_rows("a regression")
         self.request, self.formula, self.table, self._release = request, formula, table, release
-        self.family = FAMILIES[request.family](request.used_link)
+        self.family = FAMILIES[request.used_family](request.used_link)
         self.variables = variables = model_variables(request, formula, table)
         self._group = formula.random.group.term.column if formula.random else request.cluster
         imputed = {v.column for v in variables.predictors} if request.imputations else set()
@@ -118,7 +118,11 @@ class PooledModel:
     ) -> Fitted:
         """The reply for too few people."""
         terms = terms or [
-            ("coefficient", name) for name in (INTERCEPT, *(v.name for v in self.variables.predictors))
+            ("coefficient", name)
+            for name in (
+                *[INTERCEPT] * (not self.formula.times),
+                *(v.name for v in self.variables.predictors),
+            )
         ]
         estimates, values = (
             self.counts[0].following(np.zeros(shape)) for shape in ((3, len(terms)), len(scalars))
@@ -170,10 +174,12 @@ class PooledModel:
             sizes = [errors, errors / 4, [scalar.error for scalar in scalars]]
             return np.concatenate(sizes), np.concatenate([own, own * own / (2 * errors), others])
 
-        # A figure holds the spread of its own numeric variables, and of the outcome and the offset.
-        predictors, weights = len(self.variables.predictors), design.matrix.weights
+        # A figure holds the spread of its own numeric variables, and of the offset and the outcome,
+        # unless that is a time to an event, of which only the order counts.
+        predictors, times = len(self.variables.predictors), self.variables.time_places
+        apart = design.matrix.weights, *times, predictors if times else None
         holds = [
-            (uses & design.having(at)).any(axis=1) | (at >= predictors and at != weights)
+            (uses & design.having(at)).any(axis=1) | (at >= predictors and at not in apart)
             for at in design.runs
         ]
         columns = np.where(np.reshape(holds, (-1, len(every))), np.arange(len(holds))[:, None], -1)

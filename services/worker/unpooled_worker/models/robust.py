@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -33,17 +33,38 @@ def _scores(
         yield chunk.start, scores
 
 
-def _squares(blocks: Iterable[Floats], tops: Integers, free: Floats) -> list[Fixed]:
-    sums, cut = Sums(2 * _DIGITS, len(tops), len(tops)), Cutter(tops, _DIGITS)
-    for block in blocks:
-        digits = cut(np.ascontiguousarray(block * free[:, None]))
-        assert len(digits)
-        sums.add_squares(digits)
-    return [sums.fixed()]
+class Meat(NamedTuple):
+    """The grid for the sums of the scores' products."""
+
+    tops: Integers
+    free: Floats
+
+    @classmethod
+    def of(cls, fit: Fit, weight: Decimal) -> Self:
+        """A score's square is about its term's information, times a row's weight."""
+        sizes = [fit.dispersion / variance if variance else 1 for variance in fit.inverse.diagonal()]
+        return cls(
+            tops_for([size * max(weight, Decimal(1)) for size in sizes]) + _SPARE_BITS, fit.free.astype(float)
+        )
+
+    def _empty(self) -> Sums:
+        return Sums(2 * _DIGITS, len(self.tops), len(self.tops))
+
+    def squares(self, blocks: Iterable[Floats]) -> list[Fixed]:
+        sums, cut = self._empty(), Cutter(self.tops, _DIGITS)
+        for block in blocks:
+            digits = cut(np.ascontiguousarray(block * self.free[:, None]))
+            assert len(digits)
+            sums.add_squares(digits)
+        return [sums.fixed()]
+
+    def sandwich(self, fit: Fit, parts: Iterable[list[Fixed]], pool: Pool) -> Exact:
+        (meat,), scales = pooled(pool, parts, [self._empty()]), units(self.tops, _DIGITS)
+        return np.asarray(fit.inverse @ (meat * np.outer(scales, scales)) @ fit.inverse)
 
 
-def _page_squares(page: Page, tops: Integers, free: Floats, *model: Any) -> list[Fixed]:
-    return _squares((scores for _, scores in _scores(page, *model)), tops, free)
+def _page_squares(page: Page, meat: Meat, *model: Any) -> list[Fixed]:
+    return meat.squares(scores for _, scores in _scores(page, *model))
 
 
 def robust_covariance(
@@ -51,21 +72,11 @@ def robust_covariance(
 ) -> Exact:
     if not fit.dispersion:
         return fit.covariance
-    model, free = (design.matrix, fit.family, fit.centres, fit.beta.astype(float)), fit.free.astype(float)
-    # A score's square is about its term's information.
-    sizes = [fit.dispersion / variance if variance else 1 for variance in fit.inverse.diagonal()]
-    weight = max(products.gram[0, 0] / products.rows, 1) if not fit.family.has_dispersion else 1
-    tops, count = tops_for([size * weight for size in sizes]) + _SPARE_BITS, 0
-    if clusters:
-        groups, count = clusters.sums(design.rows, design.width, _scores, *model), clusters.count
-        blocks = (sums[start : start + _BLOCK].T for sums in groups for start in range(0, len(sums), _BLOCK))
-        pages: Iterable[list[Fixed]] = [_squares(blocks, tops, free)]
-    else:
-        pages = design.rows.map(_page_squares, tops, free, *model)
-    (meat,) = pooled(pool, pages, [Sums(2 * _DIGITS, len(tops), len(tops))])
-    meat = (
-        meat
-        * np.outer(units(tops, _DIGITS), units(tops, _DIGITS))
-        * (Decimal(count) / (count - 1) if count else 1)
-    )
-    return np.asarray(fit.inverse @ meat @ fit.inverse)
+    model = design.matrix, fit.family, fit.centres, fit.beta.astype(float)
+    meat = Meat.of(fit, Decimal(1) if fit.family.has_dispersion else products.gram[0, 0] / products.rows)
+    if not clusters:
+        return meat.sandwich(fit, design.rows.map(_page_squares, meat, *model), pool)
+    groups = clusters.sums(design.rows, design.width, _scores, *model)
+    blocks = (sums[start : start + _BLOCK].T for sums in groups for start in range(0, len(sums), _BLOCK))
+    covariance = meat.sandwich(fit, [meat.squares(blocks)], pool)
+    return np.asarray(covariance * (Decimal(clusters.count) / (clusters.count - 1)))

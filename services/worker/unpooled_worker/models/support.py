@@ -19,6 +19,7 @@ class Support:
         self._design, limits, n = design, design.rows.table.limits, design.rows.people
         self.people, self.certain = np.full(design.width, n), np.zeros(design.width)
         self.overall, self.between = n, 0  # the fewest people on one side of the outcome; see `Cells`
+        self.either = n  # those of the two sides, though a survival model stands on its events alone
         if not limits.watched_levels:
             return
         if design.matrix.weights or (design.matrix.offset and is_linear(family)):
@@ -27,13 +28,16 @@ class Support:
         self._gram = products.gram
         self._cells = cells = Cells.of(design, products.gram, counted, reported)
         sides = cells.effective(design, products.gram) if design.matrix.weights else cells.sides
-        self.overall, self.between = int(least_count(n, sides[0, 0], *sides[:, -1])), cells.between
+        self.either, self.between = int(least_count(n, sides[0, 0], *sides[:, -1])), cells.between
+        self.overall = self.either
+        if design.formula.times:
+            self.overall = int(least_count(n, sides[0, 0], sides[0, -1]))
         crossed, self._events = crossings(design, counted)
         misplaced = np.zeros(design.width, np.int64)
         for at in (at for at, coding in design.codings.items() if coding.misplaced):
             misplaced[design.having(at)] = misplaced[0] = 1
         self.people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced)
-        if family.discrete and family.link == ("log" if counted else "logit") and design.formula.intercept:
+        if family.discrete and family.link == ("log" if counted else "logit") and design.fitted[0]:
             self.certain = cells.certain(limits.min_people)
 
     @cached_property
@@ -41,4 +45,5 @@ class Support:
         """As the `own` and the `shares` of a `Basis`. It may take a round."""
         cells = self._cells
         differing, shares = cells.outcome_basis(self._design, self._gram)
-        return least_count(cells.for_terms(cells.events, cells.non_events), differing, self._events), shares
+        others = cells.non_events * (not self._design.formula.times)
+        return least_count(cells.for_terms(cells.events, others), differing, self._events), shares

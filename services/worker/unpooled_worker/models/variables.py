@@ -32,11 +32,16 @@ class Variables:
     predictors: list[ModelVariable]  # the formula's, and then those that only help to impute
     outcome: ModelVariable
     offset: ModelVariable | None
+    times: list[ModelVariable]
     weights: ModelVariable | None
 
     @property
+    def time_places(self) -> range:
+        return range(first := len(self.predictors) + 1 + bool(self.offset), first + len(self.times))
+
+    @property
     def every(self) -> list[ModelVariable]:
-        return [*self.predictors, self.outcome, *filter(None, [self.offset, self.weights])]
+        return [*self.predictors, self.outcome, *filter(None, [self.offset, *self.times, self.weights])]
 
 
 def _named(table: Table, predictor: Predictor) -> ModelVariable:
@@ -51,11 +56,21 @@ def _number(table: Table, predictor: Predictor | None, what: str) -> ModelVariab
     return found
 
 
+def _time(table: Table, predictor: Predictor) -> ModelVariable:
+    found = _number(table, predictor, "a time")
+    assert found
+    if table.columns.dated[found.column]:
+        raise UsageError(
+            f"the time {found.name!r} is a date; give a difference, as in Surv(left - entered, died)"
+        )
+    return found
+
+
 def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
     """Of a column of truth values, the event goes without saying."""
     found = _named(table, predictor)
     if (
-        family == "binomial"
+        family in ("binomial", "cox")
         and found.term.is_plain
         and found.column >= 0
         and table.columns.text[found.column]
@@ -66,7 +81,7 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
             found = replace(
                 found, predictor=replace(predictor, term=found.term.model_copy(update={"levels": ("true",)}))
             )
-    if (term := found.term).is_event and family != "binomial":
+    if (term := found.term).is_event and family not in ("binomial", "cox"):
         raise UsageError(f"an event as the outcome needs the binomial family, not {family}")
     if not term.is_event and (term.edges or found.column < 0 or table.columns.text[found.column]):
         raise UsageError(
@@ -79,7 +94,12 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
 def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Table) -> Variables:
     references = {name_key(name): level for name, level in (request.reference or {}).items()}
     nominal, predictors = {*map(name_key, request.nominal), *references}, []
-    for predictor in (*formula.variables, *(Predictor(Term(column=name)) for name in request.auxiliary)):
+    # The time is half of a survival model's outcome, which imputations must not leave out.
+    helpers = [
+        *(Predictor(Term(column=n)) for n in request.auxiliary),
+        *formula.times[-1:] * bool(request.imputations),
+    ]
+    for predictor in (*formula.variables, *helpers):
         key = name_key((found := _named(table, predictor)).name)
         categorical = predictor.categorical or found.column < 0 or not found.term.is_plain or key in nominal
         categorical = categorical or bool(table.columns.categorical[found.column])
@@ -87,7 +107,7 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
             raise UsageError(f"{predictor.spline.name} needs numbers, and {found.name!r} has levels")
         reference = references.get(key) if predictor.reference is None else predictor.reference
         predictors.append(replace(found, categorical=categorical, reference=reference))
-    outcome = _outcome(request.family, table, formula.outcome)
+    outcome = _outcome(request.used_family, table, formula.outcome)
     names = [variable.name for variable in (*predictors, outcome)]
     alike = [(v.name, v.predictor.spline) for v in (*predictors, outcome)]
     for name in {name for name, spline in alike if alike.count((name, spline)) > 1}:
@@ -97,6 +117,8 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
     if outcome.term.is_event and name_key(outcome.name) in references:
         raise UsageError(f"the outcome {outcome.name!r} takes no reference")
     weights = Predictor(Term(column=request.weights)) if request.weights else None
-    return Variables(
-        predictors, outcome, _number(table, formula.offset, "an offset"), _number(table, weights, "weights")
+    offset, times = (
+        _number(table, formula.offset, "an offset"),
+        [_time(table, time) for time in formula.times],
     )
+    return Variables(predictors, outcome, offset, times, _number(table, weights, "weights"))
