@@ -40,6 +40,7 @@ SAMPLES = {
     "glm": {"outcome": "y", "predictors": "x"},
     "mixed": {"formula": "x ~ g + (1 | @party)"},
     "cox": {"formula": "Surv(exp(x), y) ~ g + strata(@party)"},
+    "survival": {"formula": "Surv(exp(x), y) ~ g"},
     "effect": {"outcome": "y", "arm": "g"},
     "subgroups": {"formula": "x ~ y", "by": "g"},
     "meta": {"formula": "x ~ y"},

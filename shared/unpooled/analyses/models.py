@@ -141,6 +141,8 @@ class ModelRequest[R: Reply, T](Request[R, T]):
             self.kind not in ("cox", "subgroups") or self.link or self.family != "gaussian"
         ):
             raise UsageError("formula: Surv() is for cox and subgroups, and takes no family or link")
+        if self.model.outcome.categorical:
+            raise UsageError("formula: a Cox model is of one cause, as in Surv(time, cause == 1)")
         if not self.model.times and self.used_link not in LINKS[self.family]:
             raise UsageError(f"link: the {self.family} family has {', '.join(LINKS[self.family])}")
         if self.imputations == 1 or (self.auxiliary and not self.imputations):

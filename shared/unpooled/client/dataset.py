@@ -24,6 +24,7 @@ from unpooled.analyses.regression import Regression
 from unpooled.analyses.report import MAX_COLUMNS, MAX_IN_MAP, Report
 from unpooled.analyses.schema import Schema
 from unpooled.analyses.subgroups import Subgroups
+from unpooled.analyses.survival import Survival
 from unpooled.analyses.table1 import Baseline
 from unpooled.analyses.univar import Univar
 from unpooled.analyses.values import Count, Number, Scalar, Values
@@ -140,6 +141,7 @@ class Dataset:
     glm = _method(Glm)
     mixed = _method(Mixed)
     cox = _method(Cox)
+    survival = _method(Survival)
     effect = _method(Effect)
     subgroups = _method(Subgroups)
     meta = _method(Meta)

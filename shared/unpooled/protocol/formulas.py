@@ -207,7 +207,7 @@ def _formula(whole: Expression) -> Formula:
     )
     names = tuple(dict.fromkeys(whole.names))
     return Formula(
-        _column(outcome),
+        _predictor(outcome) if times and outcome.is_a("call", "factor") else _column(outcome),
         predictors,
         tuple(terms),
         side.intercept or bool(times),

@@ -95,7 +95,7 @@ class Design:
             raise DataError(f"the weights {variables.weights.name!r} have a negative value")
         levelled = {at: variable for at, variable in enumerate(every) if variable.categorical}
         key = tuple(v.term for v in levelled.values()), picked
-        counted = rows.table.remembered(key, lambda: _counted_factors(rows, [*key[0]])) if levelled else []
+        counted = rows.table.remembered(key, lambda: counted_factors(rows, [*key[0]])) if levelled else []
         codings = {
             at: _coding(variable, *found, 0 if at == outcome else rows.table.limits.min_people, at == outcome)
             for (at, variable), found in zip(levelled.items(), counted, strict=True)
@@ -245,7 +245,7 @@ def _count_codes(page: Page, coders: list[tuple[int, Coder]]) -> Integers:
     return np.concatenate([np.bincount(c.of(page.column(slot)), minlength=c.size) for slot, c in coders])
 
 
-def _counted_factors(rows: Rows, terms: list[Term]) -> list[tuple[Factor, Integers, Integers]]:
+def counted_factors(rows: Rows, terms: list[Term]) -> list[tuple[Factor, Integers, Integers]]:
     """With the rows and the people at each code."""
     found = factors(rows, terms)
     coders = [(slot_of(rows.slots, factor.column), factor.coder) for factor in found]

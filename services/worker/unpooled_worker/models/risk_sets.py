@@ -1,7 +1,7 @@
 """Who is at risk at each time of an event, and exact sums over them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -71,6 +71,9 @@ class RiskSets:
         places = np.append(firsts, len(strata))
         starts = places + np.arange(len(places))
         return cls(pool, starts, codes, np.insert(times, places, -np.inf), np.insert(events, places, 0), late)
+
+    def shared_by(self, pool: Pool) -> Self:
+        return replace(self, pool=pool)
 
     def slots(self, strata: Integers, times: Floats) -> Integers:
         """The last one of each row's stratum that is not after its time."""

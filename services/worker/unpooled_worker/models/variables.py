@@ -44,19 +44,19 @@ class Variables:
         return [*self.predictors, self.outcome, *filter(None, [self.offset, *self.times, self.weights])]
 
 
-def _named(table: Table, predictor: Predictor) -> ModelVariable:
+def named(table: Table, predictor: Predictor) -> ModelVariable:
     column = table.column_of(predictor.term)
     return ModelVariable(predictor, PARTY if column < 0 else table.columns.names[column], column)
 
 
 def _number(table: Table, predictor: Predictor | None, what: str) -> ModelVariable | None:
-    found = _named(table, predictor) if predictor else None
+    found = named(table, predictor) if predictor else None
     if found and (found.column < 0 or table.columns.text[found.column]):
         raise UsageError(f"{what} must be numbers, and {found.name!r} is not")
     return found
 
 
-def _time(table: Table, predictor: Predictor) -> ModelVariable:
+def time_of(table: Table, predictor: Predictor) -> ModelVariable:
     found = _number(table, predictor, "a time")
     assert found
     if table.columns.dated[found.column]:
@@ -68,7 +68,7 @@ def _time(table: Table, predictor: Predictor) -> ModelVariable:
 
 def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
     """Of a column of truth values, the event goes without saying."""
-    found = _named(table, predictor)
+    found = named(table, predictor)
     if (
         family in ("binomial", "cox")
         and found.term.is_plain
@@ -91,6 +91,11 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
     return replace(found, categorical=term.is_event)
 
 
+def event_of(table: Table, predictor: Predictor) -> ModelVariable:
+    """That ends a time at risk."""
+    return _outcome("cox", table, predictor)
+
+
 def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Table) -> Variables:
     references = {name_key(name): level for name, level in (request.reference or {}).items()}
     nominal, predictors = {*map(name_key, request.nominal), *references}, []
@@ -100,7 +105,7 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
         *formula.times[-1:] * bool(request.imputations),
     ]
     for predictor in (*formula.variables, *helpers):
-        key = name_key((found := _named(table, predictor)).name)
+        key = name_key((found := named(table, predictor)).name)
         categorical = predictor.categorical or found.column < 0 or not found.term.is_plain or key in nominal
         categorical = categorical or bool(table.columns.categorical[found.column])
         if categorical and predictor.spline:
@@ -119,6 +124,6 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
     weights = Predictor(Term(column=request.weights)) if request.weights else None
     offset, times = (
         _number(table, formula.offset, "an offset"),
-        [_time(table, time) for time in formula.times],
+        [time_of(table, time) for time in formula.times],
     )
     return Variables(predictors, outcome, offset, times, _number(table, weights, "weights"))

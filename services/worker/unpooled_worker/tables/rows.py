@@ -81,6 +81,10 @@ class Rows:
         )
         return every._kept(_Filter(conditions, gaps), np.unique(columns)) if conditions or gaps else every
 
+    def having(self, slot: int, coder: Coder, columns: Integers) -> Self:
+        """Those with the code 1."""
+        return replace(self._kept(_Filter([(slot, coder)], []), columns), filtered=True)
+
     def _kept(self, wanted: _Filter, columns: Integers) -> Self:
         counts = {first_row: count for first_row, count in self.map(wanted.count) if count}
         *firsts, own = starts_of(np.array([*counts.values()], np.int64)).tolist()

@@ -1,0 +1,117 @@
+"""Survival curves against R's and statsmodels', and under the rules."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from model_helpers import public, reference, unequal
+from scipy import stats
+from statsmodels.duration.survfunc import SurvfuncRight
+from test_cox import followed
+
+from cluster import TRUSTING, cluster
+from unpooled import DataError, UsageError
+
+
+def column(found, group, key):
+    return np.array([point[key] for point in found.groups[group]["points"]], float)
+
+
+def has_points(found, wanted):
+    for point in wanted["points"]:
+        (own,) = (
+            p for p in found.groups[point.pop("group").split("=")[1]]["points"] if p["time"] == point["time"]
+        )
+        assert {key: own[key] for key in point} == pytest.approx(point, rel=1e-12)
+
+
+async def test_the_colon_trial_for_any_split(shared):
+    table, found = public(shared, "colon").query("etype == 2"), []
+    for seed in (0, 1):
+        async with cluster(unequal(table, seed=seed)) as running:
+            curves = await running.data.survival(
+                "Surv(time, status) ~ rx", at=[365, 1095, 1825], restricted=1825
+            )
+            found.append((curves.groups, curves.log_rank))
+    has_points(curves, wanted := reference(shared, "kaplan_meier"))
+    for key, theirs in (("median", "medians"), ("restricted_mean", "restricted_means_to_1825")):
+        assert {f"rx={name}": its[key] for name, its in curves.groups.items()} == pytest.approx(
+            wanted[theirs]
+        )
+    assert curves.log_rank["p_value"] == pytest.approx(wanted["log_rank_p"], rel=1e-10)
+    assert found[0] == found[1] and not curves.rounded and not curves.withheld
+
+
+async def test_competing_risks(shared):
+    table = public(shared, "mgus2")
+    table["time"] = np.where(table.pstat, table.ptime, table.futime)
+    async with cluster(unequal(table.assign(cause=np.where(table.pstat, 1, 2 * table.death)))) as running:
+        curves = await running.data.survival("Surv(time, factor(cause)) ~ sex", at=[60, 120, 240])
+    has_points(curves, reference(shared, "competing_risks"))
+    assert len(curves.drawings()) == 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_heavy_ties_late_entry_strata_and_a_party_without_rows(seed):
+    table = followed(500, seed)
+    parts = [*unequal(table), table[:3].assign(stop=np.nan)]
+    async with cluster(parts) as running:
+        curves = await running.data.survival("Surv(start, stop, died) ~ stage + strata(arm)")
+        whole = await running.data.survival("Surv(stop, died == 1) ~ 1")
+    rows, times = table[table.stage == "ii"], column(curves, "ii", "time")
+    at_risk = [((rows.start < t) & (rows.stop >= t)).sum() for t in times]
+    events = np.array([rows.died[rows.stop == t].sum() for t in times])
+    assert column(curves, "ii", "at_risk").tolist() == at_risk
+    assert column(curves, "ii", "survival") == pytest.approx(np.cumprod(1 - events / at_risk))
+    less, spread = np.zeros(3), np.zeros((3, 3))
+    for (arm, time), ended in table[table.died == 1].groupby(["arm", "stop"]):
+        pool = table[(table.arm == arm) & (table.start < time) & (table.stop >= time)]
+        sizes, seen = ([(its.stage == stage).sum() for stage in ("i", "ii", "iii")] for its in (pool, ended))
+        draw = stats.multivariate_hypergeom(sizes, len(ended))
+        less, spread = less + seen - draw.mean(), spread + draw.cov()
+    assert curves.log_rank["statistic"] == pytest.approx(less @ np.linalg.pinv(spread, 1e-9) @ less)
+    assert whole.groups["all"]["median"] == SurvfuncRight(table.stop, table.died).quantile(0.5)
+
+
+async def test_faults_are_named():
+    async with cluster(unequal(followed().assign(two=lambda t: t.died + 1, none=0))) as running:
+        for formula, error, words in [
+            ("Surv(x, died) ~ arm", DataError, "'x' has a negative"),
+            ("Surv(stop, start, died) ~ arm", DataError, "stop 'start' is not after"),
+            ("Surv(stop, two) ~ arm", DataError, "status == 2"),
+            ("Surv(stop, none) ~ arm", DataError, "no complete row has the event"),
+            ("Surv(stop, died) ~ arm + stage", UsageError, "expected Surv"),
+        ]:
+            with pytest.raises(error, match=words):
+                await running.data.survival(formula)
+
+
+@pytest.mark.parametrize("waive", [(), "pooled_values"])
+async def test_under_the_rules_a_curve_steps_after_enough_events(waive):
+    table = followed(1500)
+    table["stop"] += np.random.default_rng(0).random(1500)
+    table["arm"] = table.arm.mask(table.index < 4, "<rare>").replace("b", "<b>")
+    formula = "Surv(stop, died) ~ arm"
+    async with cluster(unequal(table)) as running:
+        by_party = await running.data.survival(formula + " + strata(@party)", where={"arm": ["a", "<b>"]})
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        curves = await running.data.survival(formula, waive=waive)
+        test = await running.data.survival(
+            formula + " + strata(@party)", where={"arm": ["a", "<b>"]}, waive="rounding"
+        )
+        few = await running.data.derive(few="(died = 1 and days < 32)").survival(
+            "Surv(stop, few) ~ stage", at=20
+        )
+    assert test.log_rank == by_party.log_rank
+    assert np.isnan(column(few, "i", "survival")).all() and "log_rank" in few.withheld
+    assert "rare" not in str(curves.to_dict()) and "curve of withheld 1" in curves.withheld
+    for arm in ("a", "<b>"):
+        rows, times = table[table.arm == arm], column(curves, arm, "time")
+        assert len(times) > 15 and not np.isin(times, table.stop).any()
+        assert np.diff([rows.died[rows.stop < time].sum() for time in times]).min() >= 11
+        exact = SurvfuncRight(rows.stop, rows.died)
+        wanted = np.append(1, exact.surv_prob)[exact.surv_times.searchsorted(times)]
+        assert column(curves, arm, "survival") == pytest.approx(wanted, abs=0.02)
+        assert curves.groups[arm]["median"] == pytest.approx(exact.quantile(0.5), rel=0.05)
+        assert f"curve of {arm}" in curves.rounded and not (column(curves, arm, "at_risk") % 5).any()
+    assert "<b>" in [node.text for node in ElementTree.fromstring(curves.to_svg()).iter()]
