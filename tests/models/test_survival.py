@@ -7,10 +7,11 @@ import pytest
 from model_helpers import public, reference, unequal
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
+from study_helpers import results_of
 from test_cox import followed
 
 from cluster import TRUSTING, cluster
-from unpooled import DataError, UsageError
+from unpooled import DataError, Study, UnpooledError, UsageError
 
 
 def column(found, group, key):
@@ -115,3 +116,35 @@ async def test_under_the_rules_a_curve_steps_after_enough_events(waive):
         assert curves.groups[arm]["median"] == pytest.approx(exact.quantile(0.5), rel=0.05)
         assert f"curve of {arm}" in curves.rounded and not (column(curves, arm, "at_risk") % 5).any()
     assert "<b>" in [node.text for node in ElementTree.fromstring(curves.to_svg()).iter()]
+
+
+STUDY = """
+title = "Adjuvant therapy for colon cancer"
+purpose = "The trial's paper"
+
+[tables]
+deaths = {from = "data", steps = [{filter = "etype = 2"}]}
+
+[analyses]
+adjusted = {kind = "cox", table = "deaths", formula = "Surv(time, status) ~ rx + nodes + strata(@party)"}
+baseline = {kind = "table1", table = "deaths", by = "rx", columns = ["age", "sex", "nodes"]}
+curves = {kind = "survival", table = "deaths", formula = "Surv(time, status) ~ rx", at = [365, 1095, 1825]}
+"""
+
+
+async def test_the_colon_trial_as_a_study(shared):
+    parts, study = unequal(public(shared, "colon"), "id"), Study.parse(STUDY)
+    async with cluster(parts, policy="strict", person="id") as running:
+        assert len(await running.federation.studies.rehearse(study)) >= 3
+        results = await results_of(running, study)
+        study.analysis("pooled", "cox", "deaths", formula="Surv(time, status) ~ rx")
+        with pytest.raises(UnpooledError, match=r"strata\(@party\).*pooled_values"):
+            await running.federation.studies.rehearse(study)
+    curves, adjusted, wanted = results["curves"], results["adjusted"], reference(shared, "kaplan_meier")
+    found = [column(curves, arm, "survival") for arm in ("Lev", "Lev+5FU", "Obs")]
+    assert np.ravel(found) == pytest.approx([point["survival"] for point in wanted["points"]], abs=0.02)
+    assert curves.log_rank["p_value"] == pytest.approx(wanted["log_rank_p"], rel=0.5)
+    assert not results.failures and not adjusted.withheld
+    assert adjusted["rx[Lev+5FU]"]["hazard_ratio"] == pytest.approx(np.exp(-0.322), abs=0.03)
+    report = results.html()
+    assert all(words in report for words in ("Number at risk", "Hazard ratio with its", "people: "))

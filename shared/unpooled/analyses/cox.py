@@ -13,7 +13,10 @@ from unpooled.protocol.replies import Answered
 
 
 class Cox(ModelRequest[Fitted, Regression]):
-    """Fit Cox's model, such as "Surv(days, died) ~ arm + age + strata(@party)"."""
+    """Fit Cox's model of proportional hazards.
+
+    Give a formula, as in "Surv(days, died) ~ arm + age + strata(@party)".
+    """
 
     kind, reply = "cox", Fitted
     lets_out = (

@@ -13,7 +13,10 @@ from unpooled.protocol.replies import Answered
 
 
 class Mixed(ModelRequest[Fitted, Regression]):
-    """Fit a mixed model, such as "score ~ day + (day | id)", whose groups each lie within one party."""
+    """Fit a mixed model whose groups each lie within one party.
+
+    Give a formula, as in "score ~ day + (day | id)".
+    """
 
     kind, reply = "mixed", Fitted
     lets_out = (

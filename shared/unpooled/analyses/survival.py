@@ -155,7 +155,7 @@ class SurvivalCurves(Drawn):
 
     def drawings(self) -> dict[str, str]:
         lines = {
-            name: curves.Line(group.times, group.figures, group.at(self._ticks)[0].cells(int))
+            name: curves.CurveLine(group.times, group.figures, group.at(self._ticks)[0].cells(int))
             for name, group in self._groups.items()
         }
         causes = max((len(group.names) - 4 for group in self._groups.values()), default=0)
@@ -199,8 +199,9 @@ class SurvivalCurves(Drawn):
 
 
 class Survival(Request[Curves, SurvivalCurves]):
-    """Estimate survival by group, as in "Surv(days, died) ~ arm", and compare the groups by the
-    log-rank test.
+    """Estimate survival by group, and compare the groups by the log-rank test.
+
+    Give a formula, as in "Surv(days, died) ~ arm".
     """
 
     kind, reply = "survival", Curves

@@ -19,7 +19,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("none", "6 2", "2 2", "8 2 2 2")
 
 
-class Line(NamedTuple):
+class CurveLine(NamedTuple):
     times: NDArray[np.float64]
     figures: Figures
     at_risk: Sequence[Cell]  # at the ticks
@@ -32,7 +32,9 @@ def ticks(end: float) -> NDArray[np.float64]:
     return np.arange(end // step + 1) * step
 
 
-def drawn(lines: Mapping[str, Line], rows: Sequence[int], marks: NDArray[np.float64], straight: bool) -> str:
+def drawn(
+    lines: Mapping[str, CurveLine], rows: Sequence[int], marks: NDArray[np.float64], straight: bool
+) -> str:
     """Of each line's figures, `rows` are the curve and any ends of its band."""
     end = max((line.times[-1] for line in lines.values()), default=0) or 1
 
@@ -42,7 +44,7 @@ def drawn(lines: Mapping[str, Line], rows: Sequence[int], marks: NDArray[np.floa
     def y(share: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * share
 
-    def corners(line: Line, row: int) -> list[str]:
+    def corners(line: CurveLine, row: int) -> list[str]:
         used = np.unique(np.linspace(0, len(line.times) - 1, _MAX_POINTS).round().astype(int))
         times, values = (
             np.append(0, line.times[used]),

@@ -27,7 +27,7 @@ from .cross_products import CrossProducts
 from .design import Design
 from .families import Family
 from .fit import Fit
-from .follow_up import Block, FollowUp
+from .follow_up import FollowUp, SpellBlock
 from .kernels import add_by_group, add_linear, centred_times, exps, logs
 from .newton import FitPlan
 from .risk_sets import MAX_LIMBS
@@ -69,7 +69,7 @@ class _Hazards:
     logarithms: Floats  # by slot, of the risk sets' sizes, summed with that weight
     cumulative: Floats
 
-    def expected(self, block: Block, risk: Floats) -> Floats:
+    def expected(self, block: SpellBlock, risk: Floats) -> Floats:
         entry, exit_, event = block.spells
         within = self.cumulative[exit_] - self.cumulative[entry] - event * self.tied[1, exit_]
         return np.asarray(risk * within.clip(0))

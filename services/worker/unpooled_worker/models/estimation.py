@@ -104,7 +104,7 @@ def treatment_of(design: Design) -> int:
 
 
 @dataclass(frozen=True)
-class _Likelihood:
+class _GlmLikelihood:
     """Of a generalised linear model. `PartialLikelihood` has the same methods."""
 
     model: PooledModel
@@ -222,14 +222,14 @@ class _Estimation:
             and model.rows.people >= limits.people_per_parameter * (reported & self._shown).sum()
         )
 
-    def _likelihood(self, design: Design, products: CrossProducts) -> _Likelihood | PartialLikelihood:
+    def _likelihood(self, design: Design, products: CrossProducts) -> _GlmLikelihood | PartialLikelihood:
         model = self._model
         if model.formula.times:
             return PartialLikelihood(design, model.family, products, model.clusters, self._asked.efron)
-        return _Likelihood(model, design, products)
+        return _GlmLikelihood(model, design, products)
 
     @cached_property
-    def _first(self) -> _Likelihood | PartialLikelihood:
+    def _first(self) -> _GlmLikelihood | PartialLikelihood:
         return self._likelihood(self._designs[0], self._products)
 
     def _fit(self, design: Design) -> _Found:

@@ -21,7 +21,7 @@ _MAX_STRATA = 100_000
 _SLOT_COPIES = 24  # of a number for each term and time, while they are masked and summed
 
 
-class Block(NamedTuple):
+class SpellBlock(NamedTuple):
     terms: Floats  # centred and scaled, after a row of ones
     offset: Floats
     weights: Floats
@@ -58,7 +58,7 @@ def _page_rows(
 @dataclass(frozen=True)
 class FollowUp:
     sets: RiskSets
-    blocks: list[Block]
+    blocks: list[SpellBlock]
     persons: Integers  # by row
     groups: Integers  # its cluster
     share: slice  # of the slots, whose own sums this party adds
@@ -103,7 +103,9 @@ class FollowUp:
             offset -= design.profile.moments.mean[design.runs[matrix.offset]]
         ends = starts_of(np.array([block.shape[1] for block in terms], np.int64)).tolist()
         blocks = [
-            Block(block, offset[rows], weights[rows] / weight, Spells(entry[rows], exit_[rows], event[rows]))
+            SpellBlock(
+                block, offset[rows], weights[rows] / weight, Spells(entry[rows], exit_[rows], event[rows])
+            )
             for block, rows in zip(terms, starmap(slice, pairwise(ends)), strict=True)
         ]
         group = table.pool.group
