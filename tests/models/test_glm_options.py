@@ -271,3 +271,15 @@ async def test_the_reference_level_is_blamed_where_it_is_the_cause(shared):
     async with cluster(paths) as running:
         with pytest.raises(unpooled.SeparationError, match=r"@party\[p0\]"):
             await running.data.glm("y ~ @party", family="binomial")
+
+
+async def test_rows_without_weight_and_a_treatment_inside_a_derived_column():
+    table = TABLE.assign(w=TABLE.w * (TABLE.index < 60))
+    async with cluster(unequal(table)) as running:
+        fit = await running.data.glm("score ~ stage", weights="w", test="wald")
+        with pytest.raises(unpooled.UsageError, match="is made from died"):
+            await running.data.glm("score ~ died + I(died * age)", standardise="died")
+    wanted = smf.wls("score ~ stage", table[:60], weights=table.w[:60]).fit()
+    assert [fit.df_residual, fit.tests["stage"]["statistic"], fit.tests["stage"]["p_value"]] == pytest.approx(
+        [57, wanted.fvalue, wanted.f_pvalue]
+    )

@@ -118,6 +118,34 @@ async def test_under_the_rules_a_curve_steps_after_enough_events(waive):
     assert "<b>" in [node.text for node in ElementTree.fromstring(curves.to_svg()).iter()]
 
 
+async def test_under_the_rules_tied_times_late_entry_and_a_rare_cause():
+    table, rng = followed(1200), np.random.default_rng(3)
+    table["year"] = np.ceil((table.stop - table.start) / 8).clip(upper=5)
+    table["event"], table["time"] = (table.year < 5) * 1, table.stop + rng.random(1200)
+    table["cause"] = np.where(table.index == 7, 3, table.died * rng.integers(1, 3, 1200))
+    table["gap"] = (table.age + table.year / 10) - table.age
+    asked = {"formula": "Surv(year, event) ~ arm", "at": [1, 2, 2.5, 4, 5], "restricted": 5}
+    async with cluster(unequal(table)) as running:
+        exact = await running.data.survival(**asked)
+        late = await running.data.survival(aged := "Surv(40 + start, 40 + time, died) ~ 1", at=[30, 60])
+        tenths = await running.data.survival("Surv(gap, event) ~ 1")
+    assert column(tenths, "all", "time").tolist() == [0.1, 0.2, 0.3, 0.4, 0.5]
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        found = await running.data.survival(**asked, waive="rounding")
+        entered = await running.data.survival(aged, at=[30, 60])
+        causes = await running.data.survival("Surv(time, factor(cause)) ~ 1", at=[40])
+    assert found.log_rank["statistic"] == pytest.approx(exact.log_rank["statistic"])
+    assert column(found, "a", "survival") == pytest.approx(column(exact, "a", "survival"))
+    for key in ("median", "restricted_mean"):
+        assert found.groups["a"][key] == pytest.approx(exact.groups["a"][key])
+    early, later = entered.groups["all"]["points"]
+    assert "survival" in early["withheld"]
+    assert later["survival"] == pytest.approx(column(late, "all", "survival")[1], abs=0.03)
+    assert entered.groups["all"]["median"] == pytest.approx(late.groups["all"]["median"], abs=1)
+    (point,) = causes.groups["all"]["points"]
+    assert [*point["withheld"]] == ["cause_3"] and point["cause_1"] > 0.2
+
+
 STUDY = """
 title = "Adjuvant therapy for colon cancer"
 purpose = "The trial's paper"

@@ -57,6 +57,23 @@ async def test_the_trials_paper(shared):
     assert all(f"<h2>{name}</h2>" in report for name in results) and report.count("Risk ratio with its") == 2
 
 
+async def test_terms_that_together_single_out_a_person_are_withheld():
+    table = cohort()
+    table.loc[5, "age"], table["ever"] = 92, (table.arm == "b") ^ (table.index == 9)
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        for terms, family, outcome in [
+            ("age + pmin(age, 90)", "gaussian", "score"),
+            ("arm + ever", "binomial", "died"),
+        ]:
+            fit = await running.data.glm(f"{outcome} ~ x + {terms}", family=family)
+            assert [term["estimate"] is None for term in fit.coefficients.values()] == [
+                False,
+                False,
+                True,
+                True,
+            ]
+
+
 async def test_a_few_people_where_levels_meet_or_behind_the_weights_are_not_shown():
     table = cohort()
     few = table.index[(table.arm == "b") & (table.stage == "iii")]

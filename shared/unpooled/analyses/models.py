@@ -9,7 +9,7 @@ from pydantic import Field
 lazy from scipy import special
 
 from unpooled.protocol.errors import UsageError
-from unpooled.protocol.figures import Cell, Figures, following
+from unpooled.protocol.figures import Cell, Figures, following, value_of
 from unpooled.protocol.formulas import Formula, formula_of
 from unpooled.protocol.replies import Reply
 from unpooled.protocol.requests import Nominal, Request, Spelling, held_as, names_of
@@ -56,6 +56,12 @@ class Fitted(Reply):
             if own == kind
         }
 
+    @property
+    def residual_df(self) -> Cell:
+        """A row with no weight has none."""
+        rows = self.scalar("weighed").get("", self.rows.cells()[0])
+        return following(int(value_of(rows) or 0) - self.parameters, rows)
+
     def tests(self, residual_df: float = np.inf) -> dict[str, Figured]:
         found = {}
         for name, cell in self.scalar("test").items():
@@ -63,7 +69,7 @@ class Fitted(Reply):
             by_f = special.fdtrc(df, residual_df, statistic / max(df, 1))
             p = special.chdtrc(df, statistic) if residual_df == np.inf else by_f
             found[name] = {
-                "statistic": following(float(statistic), cell),
+                "statistic": following(float(statistic / (1 if residual_df == np.inf else max(df, 1))), cell),
                 "df": df,
                 "p_value": following(float(p), cell),
             }

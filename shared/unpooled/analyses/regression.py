@@ -72,15 +72,16 @@ class Regression(Result):
         self.outcome, self.reference, self.iterations = reply.outcome, reply.reference, reply.iterations
         self.confidence, (rows, incomplete) = request.confidence, reply.rows.cells(int)
         own = {kind: cells[""] for kind, _ in reply.scalars if "" in (cells := reply.scalar(kind))}
+        own.pop("weighed", None)
         parameters, likelihood = reply.parameters, own.get("log_likelihood")
         df, extra = (
-            (value_of(rows) or 0) - parameters,
+            value_of(reply.residual_df) or 0,
             len(reply.scalar("variance")) + len(reply.scalar("covariance")) + ("theta" in own),
         )
         self._own: Figured = {
             "rows": rows,
             "incomplete": incomplete,
-            "df_residual": following(df, rows),
+            "df_residual": reply.residual_df,
             **own,
         }
         self._own["aic"] = following(
@@ -106,6 +107,7 @@ class Regression(Result):
         by_t = self.family in WITH_DISPERSION and not (
             request.robust or request.cluster or request.model.random
         )
+        self._statistic = "F" if by_t else "chi-square"
         ratios = {"coefficient": request.ratio, "contrast": request.ratio, "ratio": "ratio"}
         self._parts = {
             kind: reply.figures(kind, self.confidence, df if by_t else np.inf, ratios.get(kind))
@@ -244,5 +246,5 @@ class Regression(Result):
             )
         if self._tests:
             rows = [[name, c["statistic"], c["df"], p_value(c["p_value"])] for name, c in self._tests.items()]
-            grids.append(Grid(["term", "chi-square", "df", "p"], rows, "Tests of whole terms"))
+            grids.append(Grid(["term", self._statistic, "df", "p"], rows, "Tests of whole terms"))
         return grids

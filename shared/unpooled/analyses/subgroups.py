@@ -24,6 +24,7 @@ def require_treatment(formula: Formula) -> None:
         or formula.variables[0].spline
     ):
         raise UsageError("formula: the treatment comes first and in no interaction, as in died ~ arm + age")
+    formula.require_apart(0)
 
 
 class SubgroupFits(Reply):
@@ -42,7 +43,7 @@ class SubgroupEffects(Drawn):
         by_t = request.used_family in WITH_DISPERSION and not (request.robust or request.cluster)
         self._tests: dict[str, Figured] = {}
         for name, fit in fits.items():
-            df = fit.rows.values[0] - fit.parameters if by_t else np.inf
+            df = value_of(fit.residual_df) or 0 if by_t else np.inf
             sizes, found = fit.scalar("rows"), fit.figures("effect", request.confidence, df, request.ratio)
             self._effects[name] = {
                 level: {"rows": _whole(sizes.get(level, fit.rows.cells()[0]))} | cells

@@ -22,7 +22,7 @@ from unpooled.render.grid import Grid, p_value, rows_from, text_of
 from unpooled.render.result import Drawn
 lazy from unpooled.render import curves
 
-_PAST_THE_END = "too few events or people are left at that time"
+_PAST_THE_END = "the released curve does not reach so far, as it steps only after enough events"
 Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -61,17 +61,20 @@ class _Group:
             survival,
             survival**reach,
             survival ** (1 / reach),
-            *np.maximum.accumulate(causes or [[]], axis=1)[: len(causes)],
+            *np.fmax.accumulate(causes or [[]], axis=1)[: len(causes)],
         ]
         self.figures = found[[0, 1, 2, 2, *range(3, 3 + len(causes))]].following(values)
 
     def at(self, times: NDArray[np.float64]) -> Figures:
         known, values = self.times, self.figures.values
         if self._stepped:
-            found = self.figures[:, known.searchsorted(times).clip(max=len(known) - 1)]
+            before = self.figures[:, (known.searchsorted(times, "right") - 1).clip(0)]
+            after = self.figures[:, known.searchsorted(times).clip(max=len(known) - 1)]
             between = np.array([np.interp(times, known, row) for row in values])
             between[0] = np.rint(between[0])
-            return found.round(~np.isin(times, known), between).withhold(times > known[-1], _PAST_THE_END)
+            return after.following(between, before).withhold(
+                (times > known[-1]) | (times < known[0]), _PAST_THE_END
+            )
         passed = known.searchsorted(times, "right")
         steps = np.column_stack([[0, 1, 1, 1, *[0] * (len(values) - 4)], values])[:, passed]
         steps[:, (times > known[-1]) & (values[1, -1] > 0)] = np.nan
@@ -90,8 +93,9 @@ class _Group:
         """Where the curve, or an end of its interval, comes down to a half."""
         curve, last = self.figures.values[row], self.figures[row, -1:].cells()[0]
         if not len(below := np.flatnonzero(curve <= 0.5 + 1e-12)):
-            return last if isinstance(last, Withheld) else None
-        at = below[0]
+            return last if isinstance(last, Withheld) else Withheld(_PAST_THE_END) if self._stepped else None
+        if not (at := below[0]) and self._stepped:
+            return Withheld(_PAST_THE_END)
         if self._stepped:
             time = np.interp(0.5, curve[[at, at - 1]], self.times[[at, at - 1]])
             return self.figures[row, at : at + 1].round(True, time).cells()[0]  # type: ignore[no-any-return]
@@ -99,12 +103,15 @@ class _Group:
         return following(float(self.times[[at, past]].mean()), last)
 
     def mean(self, end: float) -> Cell:
-        """The area under the curve."""
-        times = np.array([0, *self.times[(self.times > 0) & (self.times < end)], end])
-        found = self.at(times)[1]
-        area = np.trapezoid(found.values, times) if self._stepped else found.values[:-1] @ np.diff(times)
-        area = area if found.values[-1] >= 0 else math.nan
-        return found[-1:].following(np.array([area])).round(self._stepped, area).cells()[0]  # type: ignore[no-any-return]
+        """The area under the curve, which goes on level after its last time, as in R."""
+        inside, curve = self.times < end, self.figures.values[1]
+        times = np.array([0, *self.times[inside], end])
+        if not self._stepped:
+            return following(
+                float(np.append(1, curve[inside]) @ np.diff(times)), *self.figures[1, -1:].cells()
+            )
+        ends = self.at(np.array([0, np.nextafter(end, 0)]))[1]
+        return following(float(np.trapezoid([1, *curve[inside], ends.values[1]], times)), *ends.cells())
 
 
 class SurvivalCurves(Drawn):

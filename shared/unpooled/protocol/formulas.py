@@ -33,6 +33,13 @@ class Predictor:
     reference: Label | None = None
     spline: Spline | None = None
 
+    @property
+    def sources(self) -> set[str]:
+        """The columns that it is made from."""
+        return {
+            name.casefold() for name in (parse(self.term.column).names if self.sql else [self.term.column])
+        }
+
 
 @dataclass(frozen=True)
 class RandomEffects:
@@ -59,6 +66,16 @@ class Formula:
         names = tuple(term.column for term in (*predictors, outcome))
         terms = tuple((at,) for at in range(len(predictors)))
         return cls(Predictor(outcome), tuple(map(Predictor, predictors)), terms, columns=names)
+
+    def require_apart(self, place: int) -> None:
+        """For a variable whose effect is sought, which no other may follow unseen."""
+        own = self.variables[place]
+        for other in (*self.variables, self.offset):
+            if other and other is not own and other.sql and own.sources <= other.sources:
+                raise UsageError(
+                    f"formula: {other.term.column} is made from {own.term.column}; write an interaction "
+                    "as a:b"
+                )
 
     @property
     def derived(self) -> dict[str, str]:

@@ -50,7 +50,9 @@ def drawn(
             np.append(0, line.times[used]),
             np.append(len(rows) > 1, line.figures.values[row, used]),
         )
-        if not straight:
+        if straight:
+            times, values = times[1:], values[1:]
+        else:
             times, values = times.repeat(2)[1:], values.repeat(2)[:-1]
         return [f"{x(t):.1f},{y(v):.1f}" for t, v in zip(times, values, strict=True) if v == v]
 

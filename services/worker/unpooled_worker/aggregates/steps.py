@@ -1,6 +1,6 @@
 """The pooled values of a column in order: each distinct one, or steps that hold enough rows each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,6 +30,7 @@ class Steps:
     lows: Floats  # without a least size, these are the distinct values; otherwise they are only bounds
     counts: Integers
     exact: bool  # each step holds one value
+    last: Floats  # in two rows: the ends of the narrowest range that is known to hold a step's last value
 
     def of(self, values: Floats) -> Integers:
         """The step of each of the column's values."""
@@ -51,11 +52,12 @@ def pooled_steps(profile: Profile, least: int) -> list[Steps]:
         return _each_value(profile)
     sizes = np.maximum(least, -(-profile.count // MAX_STEPS))
     steps = []
-    for (lows, below), total, size in zip(_ranges(profile, sizes), profile.count, sizes, strict=True):
+    for (lows, highs, below), total, size in zip(_ranges(profile, sizes), profile.count, sizes, strict=True):
         kept = [0, *filled(below, total, size)][: len(lows)]
-        steps.append(Steps(lows[kept], np.diff(below[kept], append=total), False))
+        last = np.array([lows, highs])[:, np.array([*kept[1:], len(lows)][: len(kept)], np.int64) - 1]
+        steps.append(Steps(lows[kept], np.diff(below[kept], append=total), False, last))
     flags = _one_value_each(profile, steps).tolist()
-    return [Steps(its.lows, its.counts, exact) for its, exact in zip(steps, flags, strict=True)]
+    return [replace(its, exact=exact) for its, exact in zip(steps, flags, strict=True)]
 
 
 def _each_value(profile: Profile) -> list[Steps]:
@@ -71,7 +73,10 @@ def _each_value(profile: Profile) -> list[Steps]:
         )
     runs, values, counts = distinct_values(pool, runs, words, counts, total, profile.values.pooled_rows)
     parts = np.split(np.arange(len(runs)), runs.searchsorted(np.arange(1, width)))
-    return [Steps(values[part], counts[part], True) for part in parts]
+    return [
+        Steps(values[part], counts[part], True, np.broadcast_to(values[part], (2, len(part))))
+        for part in parts
+    ]
 
 
 def distinct_values(
@@ -93,8 +98,8 @@ def distinct_values(
     return runs[order], values[order], counts[order]
 
 
-def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Integers]]:
-    """For each run, where its ranges of values begin, and the rows below each.
+def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Floats, Integers]]:
+    """For each run, where its ranges of values begin and end, and the rows below each.
 
     A range is cut only while it could hold two steps, and into about as many pieces as it could hold. So
     the pooled counts that the parties see are about as coarse as the steps.
@@ -105,7 +110,11 @@ def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Integers]]:
     done = []
     while True:
         live = (counts >= 2 * sizes[runs]) & (bits > 0)
-        done.append(np.array([runs, firsts, below])[:, ~live & (counts > 0)])
+        done.append(
+            np.array([runs, firsts, np.where(bits < 64, firsts + ((1 << bits) - 1), ~firsts), below])[
+                :, ~live & (counts > 0)
+            ]
+        )
         if not live.any():
             break
         runs, firsts, bits, below, counts, stuck = (
@@ -123,10 +132,10 @@ def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Integers]]:
         upper = np.append(below[1:], 0)
         upper[starts[1:] - 1] = ends
         counts, stuck = upper - below, upper - below == counts[whole]
-    runs, firsts, below = np.hstack(done)
+    runs, firsts, lasts, below = np.hstack(done)
     order = np.lexsort((below, runs))
     parts = np.split(order, runs[order].searchsorted(every[1:]))
-    return [(_values(firsts[part]), below[part]) for part in parts]
+    return [(_values(firsts[part]), _values(lasts[part]), below[part]) for part in parts]
 
 
 def _values(keys: Integers) -> Floats:

@@ -19,6 +19,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
     if request.standardise:
         if (key := name_key(request.standardise)) not in names or (names.index(key),) not in formula.terms:
             raise UsageError(f"standardise: {request.standardise!r} is not one of the model's predictors")
+        formula.require_apart(names.index(key))
         variables = [*formula.variables]
         variables[standardised := names.index(key)] = replace(variables[names.index(key)], categorical=True)
         formula = replace(formula, variables=tuple(variables))

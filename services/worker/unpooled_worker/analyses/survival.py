@@ -1,5 +1,7 @@
 import math
+from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,8 @@ from unpooled_worker.models.algebra import swept
 from unpooled_worker.models.design import counted_factors
 from unpooled_worker.models.estimation import TEST_ERROR
 from unpooled_worker.models.families import Hazard
-from unpooled_worker.models.life_tables import LifeTable, Subjects
-from unpooled_worker.models.risk_sets import RiskSets
+from unpooled_worker.models.life_tables import EventSteps, LifeTable, Subjects
+from unpooled_worker.models.risk_sets import RiskSets, rounded_times
 from unpooled_worker.models.variables import event_of, named, time_of
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.coding import Coder, Factor, slot_of, stated_factors
@@ -67,7 +69,10 @@ class _Analysis:
         slots += [(v, factor.coder) for v, (factor, _, _) in zip(self._variables, self._factors, strict=True)]
         pages = rows.map(_page_values, [(slot_of(rows.slots, v.column), its) for v, its in slots])
         cause, *values = np.hstack([np.zeros((len(slots), 0)), *pages])
-        times, codes = values[: len(self._times)], np.array(values[len(self._times) :], np.int64)
+        times, codes = (
+            rounded_times(np.array(values[: len(self._times)])),
+            np.array(values[len(self._times) :], np.int64),
+        )
         start, known = times[0] if len(times) > 1 else np.full(rows.own, -np.inf), range(_MAX_CAUSES + 1)
         needs = f"0 for censored, or a cause from 1 to {_MAX_CAUSES}" if self._competing else Hazard.needs
         faults = {
@@ -106,27 +111,35 @@ class _Analysis:
         return present
 
     @cached_property
-    def _bounds(self) -> Floats:
-        """Of steps that have enough events each."""
+    def _steps(self) -> EventSteps:
         rows, outcome = self._rows, self._outcome
         coder = stated_factors(self._table, [outcome.term])[0].coder if outcome.term.is_event else None
         events = rows.having(
             slot_of(rows.slots, outcome.column), coder or Coder.cutting([0.5]), self._columns
         )
-        profile = events.profile(events.values(np.array([self._times[-1].column]), once=True), 0)
-        return pooled_steps(profile, self._least)[0].lows.clip(0)
+        time = np.array([self._times[-1].column])
+        profiles = (its.profile(its.values(time, once=True), 0) for its in (events, rows))
+        return EventSteps.of(*(pooled_steps(profile, self._least)[0] for profile in profiles))
 
     def _life_table(self, rows: Subjects, causes: int, by_party: bool = False) -> LifeTable:
         pool, late = Pool() if by_party else self._table.pool, len(self._times) > 1
-        if stepped := self._stepped and not by_party:
+        if self._stepped and not by_party:
             size = math.prod(self._factors[at][0].coder.size for at in self._strata)
             strata = np.flatnonzero(pool.any(np.bincount(rows.stratum, minlength=size) > 0))
-            slots = np.repeat(strata, len(self._bounds)), np.tile(self._bounds, len(strata))
-            sets = RiskSets.of(Pool(), *slots, 0, late).shared_by(pool)
-        else:  # the times of censoring too, if they are to be shown
+            times, rows = np.append(self._steps.middles, self._steps.ends), self._steps.gathered(rows)
+            slots = np.repeat(strata, len(times)), np.tile(times, len(strata))
+            sets = replace(RiskSets.of(Pool(), *slots, 0, late), pool=pool)
+        else:  # with the times at which a curve is shown
             used = (rows.cause > 0) | (self._least == 1)
-            sets = RiskSets.of(pool, rows.stratum[used], rows.stop[used], self._rows.count, late)
-        return LifeTable.of(sets, rows, len(self._present), causes, stepped)
+            ends = self._steps.ends if self._least > 1 else np.zeros(0)
+            slots = (
+                np.append(rows.stratum[used], np.zeros(len(ends), np.int64)),
+                np.append(rows.stop[used], ends),
+            )
+            sets = RiskSets.of(
+                pool, *slots, self._rows.count + len(ends) * self._table.pool.group.world_size, late
+            )
+        return LifeTable.of(sets, rows, len(self._present), causes)
 
     def _released(
         self, values: Floats, behind: Integers, hidden: int, errors: Floats, moves: Floats
@@ -157,47 +170,44 @@ class _Analysis:
     def _profile(self) -> Profile:
         return self._rows.profile(self._rows.values(np.array([self._times[-1].column])), 2)
 
-    def _points(self, table: LifeTable, group: int, size: int) -> tuple[Floats, Floats, int]:
-        """The times; the rows at risk and the curves there; and the least count that they would give back."""
-        curves, exits, at_risk = table.curves(group), table.exits[:, group], table.at_risk[group]
+    def _points(self, table: LifeTable, group: int, size: int) -> tuple[Floats, Floats, Integers]:
+        """The times; the rows at risk and the curves there; and the rows that each of those describes."""
+        figures, exits = np.vstack([table.at_risk[group], table.curves(group)]), table.exits[:, group]
         if self._least == 1:
             used = np.flatnonzero(exits[:, :-1].any(axis=0))
-            return table.times[used], np.vstack([at_risk, curves])[:, used], 0
-        # A point stands just before a bound, after enough events of every cause that had any.
-        places, ended = table.times[:-1].searchsorted(self._bounds).clip(1), np.cumsum(exits, axis=1)
-        kept, before, counts = list[int](), np.zeros(len(exits), np.int64), []
-        for at, slot in enumerate(places.tolist()):
-            new = ended[:, slot - 1] - before
-            if least_count(new[1:], axis=0) >= self._least <= at_risk[slot]:
-                kept, before = [*kept, at], ended[:, slot - 1]
-                counts.append(new[0])
-        first = np.zeros((len(curves) + 1, 1))
-        first[:2, 0] = size, 1
-        points = np.hstack([first, np.vstack([at_risk[places[kept]], curves[:, places[kept] - 1]])])
-        # Without a bound, the times of entry and censoring within a step would show in an exact figure.
-        hidden = (
-            1
-            if len(self._times) > 1 or not self._stepped
-            else least_count(np.array(counts, np.int64), axis=0)
-        )
-        return np.append(0, self._bounds[kept]), points, int(hidden)
+            return table.times[used], figures[:, used], np.full((len(figures), len(used)), size)
+        steps, ended, late = self._steps, np.cumsum(exits[1:], axis=1), len(self._times) > 1
+        events, kept, tied = ended.sum(axis=0), [0], set[int]()
+        for at, slot in enumerate(table.times[:-1].searchsorted(steps.ends).tolist()):
+            if figures[0, slot] < self._least or slot == kept[-1]:
+                continue
+            new, is_last = events[slot] - events[kept[-1]], at == len(steps.ends) - 1
+            if is_last and 0 < new < self._least and len(kept) > 1:  # the last point takes in what is left
+                kept[-1] = slot
+            elif new >= self._least or (is_last and not new):
+                kept.append(slot)
+                tied |= {slot} if steps.tied[at] else set()
+        # Where many events are tied, the curve is level up to their time, and drops there.
+        pairs = [
+            (slot, shown) for before, slot in pairwise(kept) for shown in (before, slot)[slot not in tied :]
+        ]
+        slots, shown = np.array([(0, 0), *pairs][late and bool(pairs) :]).T
+        points = np.vstack([np.where(slots, figures[0, slots], size), figures[1:, shown]])
+        behind = np.vstack([np.full((3, len(slots)), size), np.where(shown, ended[:, shown], size)])
+        return table.times[slots].clip(0), points, behind * (bool(pairs) or not late)
 
     def _curves(self, table: LifeTable, sizes: Integers) -> list[tuple[Figures, Figures]]:
         found = [self._points(table, group, size) for group, size in enumerate(sizes.tolist())]
-        points = np.hstack([own for _, own, _ in found])
-        lengths = [len(times) for times, _, _ in found]
-        behind, at_risk = np.repeat(sizes, lengths), points[0].clip(1)
+        points, behind = np.hstack([own[1] for own in found]), np.hstack([own[2] for own in found])
+        lengths, at_risk = [len(times) for times, _, _ in found], points[0].clip(1)
         # One person more at risk, or one more event, moves a curve by about one share of what is left of it.
-        move = points[1] / at_risk * self._rows.most_rows() * (points[1] < 1)
+        move = points[1] / at_risk * self._rows.most_rows() * (points[2] > 0)
         moves = np.vstack([_COUNT_STEP + 0 * move, move, move / 2, *[move] * (len(points) - 3)])
         errors = np.vstack([0 * move, points[2], points[2] / 4, *[points[2]] * (len(points) - 3)])
-        hidden = int(least_count(*(least for _, _, least in found), *sizes))
-        figures = self._released(
-            points.ravel(), np.tile(behind, len(points)), hidden, errors.ravel(), moves.ravel()
-        )
+        # Exact figures would give back the few who are censored between two points.
+        figures = self._released(points.ravel(), behind.ravel(), 1, errors.ravel(), moves.ravel())
         figures = figures.reshape(len(points), -1)
-        if self._stepped:  # these are a life table's
-            figures = figures.round((np.arange(len(points)) > 0)[:, None], figures.values)
+        figures = figures.round(self._least > 1, figures.values)
         ends = np.cumsum(lengths)
         return [
             (self._release.within_limits(times), figures[:, end - len(times) : end])

@@ -294,6 +294,8 @@ class _Estimation:
                 Figure(f"df of {t.kind}", t.name, min(df, 1e9), min(df, 1e9), t.rests_on)
                 for t, df in zip(terms, freedom, strict=False)
             ]
+        if model.rows.count - design.count >= max(model.table.limits.min_people, 1):  # have no weight
+            scalars.append(Figure("weighed", "", design.count, 0))
         if asked.scalars and model.formula.times:
             raw = (
                 CrossProducts.of(self._designs[0], model.family, self._pool, True)
@@ -348,6 +350,7 @@ class _Estimation:
                 * (model.rows.count / float(plain.deviance or 1) if plain.family.has_dispersion else 1),
                 "rows": _COUNT_STEP,
                 "events": _COUNT_STEP,
+                "weighed": _COUNT_STEP,
                 "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
             }
             return np.array(own), np.array(

@@ -15,7 +15,7 @@ from unpooled_worker.pages import Page
 from .clusters import Clusters
 from .design import Design
 from .matrix import DesignMatrix
-from .risk_sets import MAX_ROWS, RiskSets, Spells
+from .risk_sets import MAX_ROWS, RiskSets, Spells, rounded_times
 
 _MAX_STRATA = 100_000
 _SLOT_COPIES = 24  # of a number for each term and time, while they are masked and summed
@@ -89,6 +89,7 @@ class FollowUp:
         terms = [block for blocks, _, _ in pages for block in blocks]
         event, offset, weights, codes, start, stop = np.hstack([np.zeros((6, 0)), *(p[1] for p in pages)])
         persons, groups = np.hstack([np.zeros((2, 0), np.int64), *(page[2] for page in pages)])
+        start, stop = rounded_times(start), rounded_times(stop)
         if (late := len(variables.times) > 1) and table.pool.any(np.array([(stop <= start).any()]))[0]:
             names = [repr(time.name) for time in variables.times]
             raise DataError(f"in some rows the stop {names[1]} is not after the start {names[0]}")

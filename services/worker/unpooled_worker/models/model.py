@@ -94,7 +94,10 @@ class PooledModel:
         for cell in (cell for cell in found.cells() if isinstance(cell, Withheld)):
             raise PolicyError(f"a knot of {spline.name} is withheld: {cell.reason}; {fix}")
         if not (np.diff(found.values) > 0).all():
-            raise DataError(f"the knots of {spline.name} do not ascend, as with many equal values; {fix}")
+            cause = (
+                "lie outside its boundaries" if spline.knots else "do not ascend, as with many equal values"
+            )
+            raise DataError(f"the knots of {spline.name} {cause}; {fix}")
         return found
 
     @cached_property

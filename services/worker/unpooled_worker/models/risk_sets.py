@@ -1,7 +1,7 @@
 """Who is at risk at each time of an event, and exact sums over them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,14 @@ from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.compiled import kernel
 
 _LIMB_BITS = 36  # which leaves room for MAX_ROWS
+_POWERS = np.array([float(10**n) for n in range(23)])
 MAX_ROWS, MAX_LIMBS = 1 << 26, 6
+
+
+def rounded_times(times: Floats) -> Floats:
+    """To 11 digits, so that 40.3 - 40.2 and 50.1 - 50 are one time, as they are in R."""
+    scales = _POWERS[(21 - (_POWERS / 1e10).searchsorted(times, "right")).clip(0, 22)]
+    return np.asarray(np.where(times < 1e10, np.rint(times.clip(max=1e10) * scales) / scales, times))
 
 
 class Spells(NamedTuple):
@@ -71,9 +78,6 @@ class RiskSets:
         places = np.append(firsts, len(strata))
         starts = places + np.arange(len(places))
         return cls(pool, starts, codes, np.insert(times, places, -np.inf), np.insert(events, places, 0), late)
-
-    def shared_by(self, pool: Pool) -> Self:
-        return replace(self, pool=pool)
 
     def slots(self, strata: Integers, times: Floats) -> Integers:
         """The last one of each row's stratum that is not after its time."""

@@ -12,6 +12,7 @@ from .cross_products import CrossProducts, is_linear
 from .crossings import crossings
 from .design import Design
 from .families import Binomial, Family
+from .leverage import singling_out
 
 
 class Support:
@@ -36,7 +37,8 @@ class Support:
         misplaced = np.zeros(design.width, np.int64)
         for at in (at for at, coding in design.codings.items() if coding.misplaced):
             misplaced[design.having(at)] = misplaced[0] = 1
-        self.people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced)
+        alone = singling_out(design, products.gram).astype(np.int64)
+        self.people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced, alone)
         if family.discrete and family.link == ("log" if counted else "logit") and design.fitted[0]:
             self.certain = cells.certain(limits.min_people)
 
