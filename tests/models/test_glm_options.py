@@ -283,3 +283,17 @@ async def test_rows_without_weight_and_a_treatment_inside_a_derived_column():
     assert [fit.df_residual, fit.tests["stage"]["statistic"], fit.tests["stage"]["p_value"]] == pytest.approx(
         [57, wanted.fvalue, wanted.f_pvalue]
     )
+
+
+async def test_subgroups_keep_the_adjustment_and_imputed_tests_agree_with_their_terms():
+    table = TABLE.assign(gappy=TABLE.x.mask(TABLE.ward % 3 == 0), safe=(TABLE.ward < 9) & (TABLE.died == 0))
+    async with cluster(unequal(table)) as running:
+        data = running.data
+        found = await data.subgroups("score ~ arm + x", unpooled.Bins("x", [-9, 0, 9]))
+        alone = await data.subgroups("died ~ arm", "safe", family="binomial")
+        fit = await data.glm("score ~ gappy + is.na(gappy)", imputations=5, test="wald")
+    wanted = smf.ols("score ~ x + C(x >= 0) / arm", table).fit().params.filter(like="arm")
+    assert [level["estimate"] for level in found.effects["x"].values()] == pytest.approx([*wanted])
+    assert alone.interactions["safe"]["p_value"] is None
+    assert fit.tests["gappy"]["p_value"] == pytest.approx(fit["gappy"]["p_value"], rel=1e-6, abs=0)
+    assert max(term["std_error"] for term in fit.coefficients.values()) < 0.3

@@ -74,6 +74,16 @@ async def test_terms_that_together_single_out_a_person_are_withheld():
             ]
 
 
+async def test_a_rare_level_takes_only_what_rests_on_it():
+    table = cohort().assign(
+        year=lambda t: 2020 + (t.index < 3), stage=lambda t: t.stage.mask(t.index < 4, "iv")
+    )
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        assert {"intercept", "year"} <= (await running.data.glm("score ~ year + x")).withheld.keys()
+        means = (await running.data.glm("score ~ stage", standardise="stage")).adjusted["means"]
+    assert [mean["estimate"] is None for mean in means.values()] == [False, False, False, True]
+
+
 async def test_a_few_people_where_levels_meet_or_behind_the_weights_are_not_shown():
     table = cohort()
     few = table.index[(table.arm == "b") & (table.stage == "iii")]

@@ -62,9 +62,10 @@ class Fitted(Reply):
         rows = self.scalar("weighed").get("", self.rows.cells()[0])
         return following(int(value_of(rows) or 0) - self.parameters, rows)
 
-    def tests(self, residual_df: float = np.inf) -> dict[str, Figured]:
-        found = {}
+    def tests(self, usual_df: float = np.inf) -> dict[str, Figured]:
+        found, imputed = {}, self.scalar("df of test")
         for name, cell in self.scalar("test").items():
+            residual_df = (value_of(imputed[name]) or 1) if name in imputed else usual_df
             statistic, df = self.values.values[self.scalars.index(("test", name))] ** 2, self.test_df[name]
             by_f = special.fdtrc(df, residual_df, statistic / max(df, 1))
             p = special.chdtrc(df, statistic) if residual_df == np.inf else by_f

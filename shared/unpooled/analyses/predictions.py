@@ -81,7 +81,12 @@ def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str
     """A mixed model's is for a group whose random effects are 0."""
     formula, estimates = request.model, reply.estimates[0, : len(reply.factors)]
     if estimates.withheld.any() or len(reply.factors) < reply.parameters or not reply.factors:
-        raise PolicyError("the model has a term that is withheld or left out, so it predicts nothing")
+        names = [name for (_, name), gone in zip(reply.terms, estimates.withheld, strict=False) if gone]
+        raise PolicyError(
+            f"the model predicts nothing without {', '.join(names[:5]) or 'its hidden terms'}; merge a "
+            "rare level "
+            "with another in a derived column, or leave the variable out"
+        )
 
     def factor(place: int, level: Label | None) -> str:
         if spline := (variable := formula.variables[place]).spline:

@@ -107,7 +107,7 @@ class Regression(Result):
         by_t = self.family in WITH_DISPERSION and not (
             request.robust or request.cluster or request.model.random
         )
-        self._statistic = "F" if by_t else "chi-square"
+        self._statistic = "F" if by_t or reply.scalar("df of test") else "chi-square"
         ratios = {"coefficient": request.ratio, "contrast": request.ratio, "ratio": "ratio"}
         self._parts = {
             kind: reply.figures(kind, self.confidence, df if by_t else np.inf, ratios.get(kind))

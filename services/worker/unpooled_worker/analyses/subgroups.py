@@ -20,7 +20,8 @@ def _within(formula: Formula, by: Term) -> tuple[Formula, int]:
     names = [name_key(variable.term.column) for variable in formula.variables]
     if (place := [*names, key := name_key(by.column)].index(key)) == 0:
         raise UsageError(f"by: {by.column!r} is the treatment")
-    # A variable that the model adjusts for as well takes its subgroups' form.
+    # A variable that the model adjusts for becomes the subgroups', unless those are coarser.
+    place = place if by.is_plain else len(names)
     variables = (*formula.variables[:place], Predictor(by, categorical=True), *formula.variables[place + 1 :])
     terms = sorted([*dict.fromkeys([(place,), *formula.terms[1:]])], key=len)
     return replace(formula, variables=variables, terms=(*terms, (0, place))), place

@@ -61,6 +61,7 @@ class Cells:
     splits: Flags
     shares: Floats  # of the rows that have the higher value
     gaps: Floats  # between the two values
+    shifted: Flags  # the lower one is not 0, so the intercept lies on the line through both
     members: Integers  # (2, terms, terms): each side as a sum and difference of the terms' higher values
     sides: Integers  # (2, terms): the rows with the higher value, and those of the variable's reference
     events: Integers  # their sums of the outcome, if that is a count or has two values
@@ -110,12 +111,16 @@ class Cells:
             pairs = people[:-1, :-1].reshape(2, len(runs), 2, -1)[:, :-1, :, :-1]
         told = np.tile(reported, 2)
         between = least_count(pairs.reshape(len(told), -1)[told][:, told].ravel(), axis=0) * splits[:-1].all()
-        return cls(splits, shares, gaps, levels, sides, events, others, int(between))
+        return cls(
+            splits, shares, gaps, np.abs(lows) > 1e-6 * gaps, levels, sides, events, others, int(between)
+        )
 
     def for_terms(self, *counts: Integers) -> Integers:
         """The least on either side of each term. The intercept stands on every reference."""
         least = least_count(*counts)[:, :-1]
-        return np.append(least_count(least[1], axis=0), least_count(least[:, 1:], axis=0))
+        return np.append(
+            least_count(least[1], least[0] * self.shifted[:-1], axis=0), least_count(least[:, 1:], axis=0)
+        )
 
     def _sides(self, design: Design, gram: Exact, run: int, of_weights: bool) -> Sides:
         moments, floors = (

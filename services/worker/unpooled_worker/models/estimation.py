@@ -144,12 +144,14 @@ def _rubin(found: list[_Found], freedom: float) -> tuple[Any, Any, Floats]:
 
 
 def _wald(values: Exact, covariance: Exact, alike: bool) -> Decimal:
+    if len(values) == alike:
+        return Decimal("NaN")
     rows = decimals(np.eye(len(values))[1:] - np.eye(len(values))[0] if alike else np.eye(len(values)))
     inner = rows @ covariance @ rows.T
     solved, pivots = swept(
         bordered(inner, rows @ values), np.ones(len(rows), np.bool_), inner.diagonal() * Decimal("1e-12")
     )
-    return Decimal(-solved[-1, -1] if len(rows) and pivots.all() else "NaN")
+    return Decimal(-solved[-1, -1] if pivots.all() else "NaN")
 
 
 def _scalars(found: list[_Found], model: PooledModel) -> list[Figure]:
@@ -193,6 +195,9 @@ class _Estimation:
         self._names = [*asked.sums]
         self._uses = [multiples != 0 for multiples in asked.sums.values()]
         if (variable := asked.standardised) is not None:
+            # Every term of the variable rests on the reference, so any one of them stands for it.
+            coding = design.codings[variable]
+            commonest = max({*coding.present} - {coding.base}, key=lambda code: (coding.rows[code], code))
             for kind, name, code in margin_names(design, model.family, variable):
                 own = [[p.code for p in parts if p.variable == variable] for parts in design.parts[:-1]]
                 alone = np.array([len(parts) == 1 for parts in design.parts[:-1]])
@@ -200,7 +205,7 @@ class _Estimation:
                 self._uses.append(
                     alone
                     & design.having(variable)
-                    & [code in codes or code == design.codings[variable].base for codes in own]
+                    & [code in codes or (code == coding.base and commonest in codes) for codes in own]
                 )
         self._designs = (
             imputed(design, request.imputations, request.seed) if request.imputations else [design]
@@ -321,6 +326,9 @@ class _Estimation:
                     else _wald(means[own], covariance[np.ix_(own, own)], asked.alike)
                 )
                 statistic = float(test.sqrt())
+                if len(found) > 1:  # the fewest of its coefficients'
+                    df, uses = min(freedom[own].min(), 1e9), np.isin(np.arange(design.width), places)
+                    scalars.append(Figure("df of test", name, df, df, uses))
             scalars.append(
                 Figure(
                     "test",

@@ -151,6 +151,9 @@ class _Chains:
         for chain, gram in enumerate(self._pooled(matrices, self._count, size)):
             keys, rows = (variable.place, sweep, chain), gram[0, 0]
             information = gram[:-1, :-1] + _RIDGE * rows * np.eye(size - 1)
+            # What is constant where the value is known, such as a mark that it is missing, tells nothing.
+            constant = gram.diagonal()[1:-1] - gram[0, 1:-1] ** 2 / rows < 1e-9 * rows
+            information += np.diag(np.append(0, constant * 1e12 * rows))
             estimates = np.linalg.solve(information, gram[-1, :-1])
             squares = max(gram[-1, -1] - estimates @ gram[-1, :-1], _RIDGE)
             variance = squares / (

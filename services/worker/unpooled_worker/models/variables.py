@@ -114,8 +114,9 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
         predictors.append(replace(found, categorical=categorical, reference=reference))
     outcome = _outcome(request.used_family, table, formula.outcome)
     names = [variable.name for variable in (*predictors, outcome)]
-    alike = [(v.name, v.predictor.spline) for v in (*predictors, outcome)]
-    for name in {name for name, spline in alike if alike.count((name, spline)) > 1}:
+    alike = [(v.name, v.predictor.spline, v is outcome or v.term.is_plain) for v in (*predictors, outcome)]
+    alike += [(outcome.name, None, False)]
+    for name in {form[0] for form in alike if alike.count(form) > 1}:
         raise UsageError(f"the column {name!r} is in the model twice")
     for name in nominal - set(map(name_key, names)):
         raise UsageError(f"{name!r} is given as nominal or with a reference, but is not in the model")
