@@ -74,6 +74,12 @@ async def test_terms_that_together_single_out_a_person_are_withheld():
             ]
 
 
+async def test_so_are_those_that_single_out_a_person_with_several_rows():
+    table = cohort().assign(id=lambda t: t.index // 4, age=lambda t: t.age.mask(t.index < 4, 92))
+    async with cluster(unequal(table, "id"), policy=TRUSTING, person="id") as running:
+        assert "age" in (await running.data.glm("score ~ x + age + pmin(age, 90)")).withheld
+
+
 async def test_a_rare_level_takes_only_what_rests_on_it():
     table = cohort().assign(
         year=lambda t: 2020 + (t.index < 3), stage=lambda t: t.stage.mask(t.index < 4, "iv")

@@ -1,4 +1,4 @@
-"""Finds the terms that together single out one row, whose outcome the fit would then give back."""
+"""Finds the terms that together single out one row or person, whose outcome the fit would then give back."""
 
 from decimal import Decimal
 
@@ -18,9 +18,12 @@ _SHARE = 0.1  # of a coefficient's variance
 
 def _page_flags(page: Page, matrix: DesignMatrix, means: Floats, inverse: Floats) -> Flags:
     flags = np.zeros(len(means), np.bool_)
-    for chunk in matrix.chunks(page):
-        pulls = inverse @ (centred := chunk.design[1:-1] - means[:, None])
-        alone = np.einsum("ij,ij->j", pulls, centred) > _LEVERAGE
+    parts = [chunk.design[1:-1] - means[:, None] for chunk in matrix.chunks(page)]
+    if "persons" in page.arrays:  # a person's mean, besides each of their rows
+        sizes = np.diff(page.first_rows, append=page.rows)
+        parts.append(np.add.reduceat(np.hstack(parts), page.first_rows, axis=1) / np.sqrt(sizes))
+    for centred in parts:
+        alone = np.einsum("ij,ij->j", pulls := inverse @ centred, centred) > _LEVERAGE
         flags |= (np.square(pulls[:, alone]) > _SHARE * inverse.diagonal()[:, None]).any(axis=1)
     return flags
 
