@@ -10,11 +10,14 @@ from cluster import TRUSTING, cluster
 from unpooled import CollinearityError, DataError, PolicyError, SeparationError, UsageError
 from unpooled.exact.pool import MaskedPool
 
+CHECKS = {"concordance": True, "proportional_hazards": True}
+
 
 def agrees(fit, wanted):
     np.testing.assert_allclose(figures(fit.coefficients), figures(wanted["coefficients"]), rtol=1e-8)
     assert (fit.rows, fit.events) == (wanted["rows"], wanted["events"])
     assert fit.log_likelihood == pytest.approx(wanted["log_likelihood"], rel=1e-11)
+    assert fit.concordance["estimate"] == pytest.approx(wanted["concordance"], abs=1e-9)
 
 
 def followed(rows=900, seed=0):
@@ -29,24 +32,32 @@ async def test_the_colon_trial_for_any_split(shared):
     for seed in (0, 1):
         async with cluster(unequal(table, seed=seed), page_values=2000 + 5000 * seed) as running:
             for ties in ("efron", "breslow"):
-                fit = await running.data.cox("Surv(time, status) ~ rx + age + sex + nodes", ties=ties)
+                fit = await running.data.cox(
+                    "Surv(time, status) ~ rx + age + sex + nodes", ties=ties, **CHECKS
+                )
                 agrees(fit, reference(shared, f"cox_{ties}"))
-                found.append((fit.coefficients, fit.log_likelihood))
+                found.append(
+                    (fit.coefficients, fit.log_likelihood, fit.concordance, fit.proportional_hazards)
+                )
     assert found[:2] == found[2:]
+    wanted = reference(shared, "cox_efron")["proportional_hazards_p"]
+    assert {name: test["p_value"] for name, test in found[0][3].items()} == pytest.approx(wanted, abs=1e-8)
     assert fit["age"]["hazard_ratio"] == np.exp(fit["age"]["estimate"]) and "Cox model" in repr(fit)
 
 
 async def test_strata_by_site(shared):
     async with cluster(by_site(public(shared, "lung"), "inst")) as running:
         for strata in ("@party", "inst"):
-            fit = await running.data.cox(f"Surv(time, status == 2) ~ age + sex + ph.ecog + strata({strata})")
+            fit = await running.data.cox(
+                f"Surv(time, status == 2) ~ age + sex + ph.ecog + strata({strata})", **CHECKS
+            )
             agrees(fit, reference(shared, "cox_by_site"))
 
 
 @pytest.mark.parametrize("person", [None, "id"])
 async def test_recurrent_events(shared, person):
     async with cluster(unequal(public(shared, "cgd"), "center"), person=person) as running:
-        fit = await running.data.cox("Surv(tstart, tstop, status) ~ treat + age", cluster="id")
+        fit = await running.data.cox("Surv(tstart, tstop, status) ~ treat + age", cluster="id", **CHECKS)
         agrees(fit, reference(shared, "recurrent"))
 
 
@@ -56,7 +67,7 @@ async def test_propensity_weights(shared):
         model = await running.data.glm("male ~ age + hgb", family="binomial")
         data = running.data.derive(w=model.expression("inverse"))
         agrees(
-            await data.cox("Surv(futime, death) ~ male", weights="w", robust=True),
+            await data.cox("Surv(futime, death) ~ male", weights="w", robust=True, **CHECKS),
             reference(shared, "weighted"),
         )
 
@@ -150,3 +161,61 @@ async def test_without_the_waiver_no_pooled_sum_is_by_time(monkeypatch):
                 largest[rows, bool(waive)] = max(sizes)
     assert largest[1000, False] == largest[10_000, False]
     assert largest[10_000, True] > 5 * largest[1000, True]
+
+
+def colon_with_entry(shared):
+    table = public(shared, "colon").query("etype == 2").dropna(subset="nodes")
+    entry = np.where(table.id % 2, 0, np.floor(table.time * table.age / 100))
+    return table.assign(w=table.age / 50 + table.sex, entry=entry, family=table.id // 3)
+
+
+async def test_checks_and_adjusted_curves_are_those_of_r(shared):
+    """The figures are from concordance, cox.zph and the mean of survfit over the rows."""
+    async with cluster(unequal(colon_with_entry(shared), "family")) as running:
+        data, curves = running.data, {"standardise": "rx", "at": [365, 1825, 9999]}
+        fit = await data.cox("Surv(entry, time, status) ~ rx + age", weights="w", cluster="family", **CHECKS)
+        adjusted = await data.cox("Surv(time, status) ~ rx + age + nodes + strata(sex)", **curves)
+        alone = await data.cox("Surv(time, status) ~ rx", **curves)
+    assert figures({"": fit.concordance})[0] == pytest.approx([0.578080867532, 0.015901537091], abs=1e-10)
+    assert fit.proportional_hazards["GLOBAL"]["statistic"] == pytest.approx(3.222106603877)
+    found = [point["survival"] for point in adjusted.curves["Lev"]["points"]]
+    assert found == pytest.approx([0.91276753324, 0.547284705745, None], abs=1e-8)
+    assert alone.curves["Obs"]["points"][1]["ci_low"] == pytest.approx(0.469372052171, abs=1e-8)
+    assert (
+        "Adjusted survival" in adjusted.to_svg() and "survival of Lev at 365.0" in adjusted.to_pandas().index
+    )
+
+
+async def test_checks_and_adjusted_curves_under_the_rules():
+    table = followed(1500).assign(stop=lambda t: t.stop + t.index / 1500)
+    asked = {"formula": "Surv(stop, died) ~ arm + x + strata(@party)", "standardise": "arm", **CHECKS}
+    async with cluster(unequal(table)) as running:
+        exact = await running.data.cox(**asked, at=20)
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        fit, listed = await running.data.cox(**asked), await running.data.cox(**asked, at=20)
+    assert fit.concordance == exact.concordance and not fit.withheld
+    assert {"curve of a", "proportional hazards of x"} <= {*fit.rounded}
+    own, wanted = (its.proportional_hazards["GLOBAL"]["p_value"] for its in (fit, exact))
+    assert own == pytest.approx(wanted, abs=0.03)
+    own, wanted = (its.curves["b"]["points"][0]["survival"] for its in (listed, exact))
+    assert own == pytest.approx(wanted, abs=0.01)
+    times = [point["time"] for point in fit.curves["a"]["points"]]
+    assert not np.isin(times, table.stop).any()
+    assert np.diff([table.died[table.stop < time].sum() for time in times]).min() >= 11
+
+
+async def test_very_many_times_give_the_same_fit_in_smaller_sums(monkeypatch):
+    table = followed(2000).assign(stop=lambda t: t.stop + t.index % 1500 / 1500)
+    asked = {
+        "formula": "Surv(start, stop, died) ~ arm + x + age + strata(stage)",
+        "weights": "w",
+        "robust": True,
+    }
+    async with cluster(unequal(table)) as running:
+        plain = await running.data.cox(**asked, **CHECKS)
+        monkeypatch.setattr("unpooled_worker.models.follow_up._COARSE_SLOTS", 100)
+        monkeypatch.setattr("unpooled_worker.models.hazards._SUMS_AT_ONCE", 1)
+        fit = await running.data.cox(**asked, **CHECKS)
+    np.testing.assert_allclose(figures(fit.coefficients), figures(plain.coefficients), rtol=1e-8)
+    assert fit.iterations > plain.iterations and fit.log_likelihood == pytest.approx(plain.log_likelihood)
+    assert fit.proportional_hazards["x"] == pytest.approx(plain.proportional_hazards["x"])

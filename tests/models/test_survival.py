@@ -8,10 +8,11 @@ from model_helpers import public, reference, unequal
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
 from study_helpers import results_of
-from test_cox import followed
+from test_cox import colon_with_entry, followed
 
 from cluster import TRUSTING, cluster
 from unpooled import DataError, Study, UnpooledError, UsageError
+from unpooled.exact.pool import MaskedPool
 
 
 def column(found, group, key):
@@ -72,6 +73,43 @@ async def test_heavy_ties_late_entry_strata_and_a_party_without_rows(seed):
         less, spread = less + seen - draw.mean(), spread + draw.cov()
     assert curves.log_rank["statistic"] == pytest.approx(less @ np.linalg.pinv(spread, 1e-9) @ less)
     assert whole.groups["all"]["median"] == SurvfuncRight(table.stop, table.died).quantile(0.5)
+
+
+async def test_weights_rates_and_follow_up_are_those_of_r(shared):
+    """The figures are from survfit with robust errors, coxph's robust score test and poisson.test."""
+    table, found = colon_with_entry(shared), []
+    for policy in ("open", TRUSTING):
+        async with cluster(unequal(table), policy=policy) as running:
+            formula = "Surv(entry, time, status) ~ rx + strata(sex)"
+            weighted = await running.data.survival(formula, weights="w", at=1825)
+            plain = await running.data.survival("Surv(time, status) ~ rx", per=365.25)
+            few = await running.data.derive(w="(age > 81)::int").survival(formula, weights="w", at=1825)
+        found.append([column(weighted, "Lev", key)[0] for key in ("survival", "ci_low")])
+        found[-1] += [
+            weighted.log_rank["statistic"],
+            plain.median_follow_up,
+            plain.groups["Lev"]["rate_ci_high"],
+        ]
+    wanted = [0.351367297422989, 0.283494571664828, 18.1460511201992, 2352, 0.1350063775119203]
+    assert found == [pytest.approx(wanted, rel=1e-11), pytest.approx(wanted, rel=0.05)]
+    assert {"median_follow_up", "events of Lev", "rate of Lev"} <= {*plain.rounded}
+    assert np.isnan(column(few, "Lev", "survival")).all() and "log_rank" in few.withheld
+
+
+async def test_without_the_waiver_no_pooled_sum_is_by_time(monkeypatch):
+    """No sum has as many counts above 0 as there are events, which one by time would."""
+    table, filled, plain = followed(3000).assign(stop=lambda t: t.stop + t.index / 3000), [], MaskedPool.sum
+
+    def watched(pool, own):
+        filled.append(np.count_nonzero(total := plain(pool, own)))
+        return total
+
+    monkeypatch.setattr(MaskedPool, "sum", watched)
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        for waive in ((), "pooled_values"):
+            filled.clear()
+            await running.data.survival("Surv(stop, died) ~ arm", waive=waive)
+            assert (max(filled) > table.died.sum()) == bool(waive)
 
 
 async def test_faults_are_named():

@@ -74,6 +74,22 @@ async def test_terms_that_together_single_out_a_person_are_withheld():
             ]
 
 
+async def test_so_are_those_that_single_out_a_few_but_not_those_of_a_skewed_column():
+    rng = np.random.default_rng(1)
+    for rows in (200, 3000):
+        table = cohort(rows).assign(lab=rng.lognormal(0, 1.2, rows))
+        for size in (2, 5, 10, 14):
+            few = table.index < size
+            table[f"age{size}"] = table.age.mask(few, 90 + rng.integers(2, 9, rows))
+            table[f"ever{size}"] = (table.arm == "b") ^ few
+        async with cluster(unequal(table), policy=TRUSTING) as running:
+            for size in (2, 5, 10, 14):
+                for terms in (f"age{size} + pmin(age{size}, 90)", f"arm + ever{size}"):
+                    fit = await running.data.glm(f"score ~ x + lab + stage + {terms}")
+                    gone = [term["estimate"] is None for term in fit.coefficients.values()]
+                    assert gone[1:] == [False] * 4 + [size < 11] * 2, (rows, terms)
+
+
 async def test_so_are_those_that_single_out_a_person_with_several_rows():
     table = cohort().assign(id=lambda t: t.index // 4, age=lambda t: t.age.mask(t.index < 4, 92))
     async with cluster(unequal(table, "id"), policy=TRUSTING, person="id") as running:

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 lazy from scipy import special
 
+from unpooled.analyses.curves import Curve
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.figures import Cell, Figures, following, value_of
 from unpooled.protocol.formulas import Formula, formula_of
@@ -47,6 +48,8 @@ class Fitted(Reply):
     test_df: dict[str, int] = Field(default_factory=dict)
     parameters: int = 0  # that were fitted, whether or not they are shown
     iterations: int = 0
+    curves: dict[str, Curve] = Field(default_factory=dict)  # of a Cox model, by level
+    stepped: bool = False  # as in `Curves`
 
     def scalar(self, kind: str) -> Figured:
         """By name."""
@@ -62,11 +65,14 @@ class Fitted(Reply):
         rows = self.scalar("weighed").get("", self.rows.cells()[0])
         return following(int(value_of(rows) or 0) - self.parameters, rows)
 
-    def tests(self, usual_df: float = np.inf) -> dict[str, Figured]:
+    def tests(self, usual_df: float = np.inf, kind: str = "test") -> dict[str, Figured]:
         found, imputed = {}, self.scalar("df of test")
-        for name, cell in self.scalar("test").items():
+        for name, cell in self.scalar(kind).items():
             residual_df = (value_of(imputed[name]) or 1) if name in imputed else usual_df
-            statistic, df = self.values.values[self.scalars.index(("test", name))] ** 2, self.test_df[name]
+            statistic, df = (
+                self.values.values[self.scalars.index((kind, name))] ** 2,
+                self.test_df[f"{kind} {name}"],
+            )
             by_f = special.fdtrc(df, residual_df, statistic / max(df, 1))
             p = special.chdtrc(df, statistic) if residual_df == np.inf else by_f
             found[name] = {

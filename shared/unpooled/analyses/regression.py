@@ -52,6 +52,11 @@ def term_grid(
     return Grid([*heads, f"{level} low", f"{level} high", "p"], rows, title, **more)
 
 
+def test_grid(tests: dict[str, Figured], statistic: str, title: str) -> Grid:
+    rows = [[name, c["statistic"], c["df"], p_value(c["p_value"])] for name, c in tests.items()]
+    return Grid(["term", statistic, "df", "p"], rows, title)
+
+
 def forest(terms: dict[str, Figured], confidence: float, ratio: str | None) -> dict[str, str]:
     keys = [ratio, f"{ratio}_ci_low", f"{ratio}_ci_high"] if ratio else ["estimate", "ci_low", "ci_high"]
     grid = Grid(["term", *keys], [[term, *map(cells.get, keys)] for term, cells in terms.items()])
@@ -174,13 +179,16 @@ class Regression(Result):
         ]
         return {name: getattr(self, name) for name in (*self._own, *names, *more, "withheld", "rounded")}
 
-    def _flat_grid(self) -> Grid:
-        """A row for each term, and then for each figure that follows from them."""
+    def _lines(self) -> dict[str, Figured]:
+        """Each term, and then each figure that follows from them."""
         rows = self._terms | {
             f"{kind} {n}": c for kind, terms in self._parts.items() for n, c in terms.items()
         }
         rows |= {f"test of {name}": cells for name, cells in self._tests.items()}
-        rows |= {f"variance {name}": {"estimate": cell} for name, cell in self._variances.items()}
+        return rows | {f"variance {name}": {"estimate": cell} for name, cell in self._variances.items()}
+
+    def _flat_grid(self) -> Grid:
+        rows = self._lines()
         keys = [*dict.fromkeys(key for cells in rows.values() for key in cells)]
         return Grid(["term", *keys], [[term, *map(cells.get, keys)] for term, cells in rows.items()])
 
@@ -245,6 +253,5 @@ class Regression(Result):
                 Grid(["random effect", "variance or covariance"], [*map(list, self._variances.items())])
             )
         if self._tests:
-            rows = [[name, c["statistic"], c["df"], p_value(c["p_value"])] for name, c in self._tests.items()]
-            grids.append(Grid(["term", self._statistic, "df", "p"], rows, "Tests of whole terms"))
+            grids.append(test_grid(self._tests, self._statistic, "Tests of whole terms"))
         return grids

@@ -1,34 +1,28 @@
 """Kaplan-Meier curves, cumulative incidence and the log-rank test. The rest follows from a released curve."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from pydantic import Field
 lazy from scipy import special
 
+from unpooled.analyses.curves import Curve, ReleasedCurve, Times
 from unpooled.analyses.models import FormulaText
 from unpooled.analyses.summaries import sizes_of
 from unpooled.protocol.errors import UsageError
-from unpooled.protocol.figures import Cell, Figures, Withheld, following, marked, marks_of, value_of
+from unpooled.protocol.figures import Cell, Figures, following, marked, marks_of, value_of
 from unpooled.protocol.formulas import Formula, formula_of
-from unpooled.protocol.messages import Model
 from unpooled.protocol.replies import Answered, Reply
-from unpooled.protocol.requests import Request, Spelling, as_numbers, held_as
+from unpooled.protocol.requests import Request
+from unpooled.protocol.terms import ColumnName
 from unpooled.render.grid import Grid, p_value, rows_from, text_of
 from unpooled.render.result import Drawn
 lazy from unpooled.render import curves
-
-_PAST_THE_END = "the released curve does not reach so far, as it steps only after enough events"
-Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class Curve(Model):
-    times: Figures
-    figures: Figures  # in rows: those at risk, the survival, its standard error, and each cause's incidence
 
 
 class Curves(Reply):
@@ -39,79 +33,21 @@ class Curves(Reply):
     curves: dict[str, Curve]
     log_rank: Figures | None = None  # the root of its statistic
     df: int = 0
+    rates: Figures | None = None  # by group, in rows: the events, and the time at risk
+    follow_up: Figures | None = None  # its median
 
 
-class _Group:
-    @np.errstate(all="ignore")
-    def __init__(self, curve: Curve, stepped: bool, confidence: float) -> None:
-        self.times, self._stepped, found = curve.times.values, stepped, curve.figures
-        at_risk, survival, error, *causes = found.values
-        # Rounding must not make a curve turn back.
-        survival = np.minimum.accumulate(survival).clip(0, 1)
-        reach = np.exp(special.ndtri((1 + confidence) / 2) * error / (survival * -np.log(survival)))
-        self.names = [
-            "at_risk",
-            "survival",
-            "ci_low",
-            "ci_high",
-            *(f"cause_{n + 1}" for n in range(len(causes))),
-        ]
-        values = [
-            at_risk,
-            survival,
-            survival**reach,
-            survival ** (1 / reach),
-            *np.fmax.accumulate(causes or [[]], axis=1)[: len(causes)],
-        ]
-        self.figures = found[[0, 1, 2, 2, *range(3, 3 + len(causes))]].following(values)
-
-    def at(self, times: NDArray[np.float64]) -> Figures:
-        known, values = self.times, self.figures.values
-        if self._stepped:
-            before = self.figures[:, (known.searchsorted(times, "right") - 1).clip(0)]
-            after = self.figures[:, known.searchsorted(times).clip(max=len(known) - 1)]
-            between = np.array([np.interp(times, known, row) for row in values])
-            between[0] = np.rint(between[0])
-            return after.following(between, before).withhold(
-                (times > known[-1]) | (times < known[0]), _PAST_THE_END
-            )
-        passed = known.searchsorted(times, "right")
-        steps = np.column_stack([[0, 1, 1, 1, *[0] * (len(values) - 4)], values])[:, passed]
-        steps[:, (times > known[-1]) & (values[1, -1] > 0)] = np.nan
-        steps[0] = np.append(values[0], 0)[known.searchsorted(times)]
-        return self.figures[:, (passed - 1).clip(0)].following(steps)
-
-    def points(self, times: NDArray[np.float64] | None) -> list[dict[str, Cell]]:
-        times, found = (self.times, self.figures) if times is None else (times, self.at(times))
-        columns = [
-            times.tolist(),
-            *(found[row].cells(float if row else int) for row in range(len(self.names))),
-        ]
-        return [dict(zip(["time", *self.names], row, strict=True)) for row in zip(*columns, strict=True)]
-
-    def median(self, row: int = 1) -> Cell:
-        """Where the curve, or an end of its interval, comes down to a half."""
-        curve, last = self.figures.values[row], self.figures[row, -1:].cells()[0]
-        if not len(below := np.flatnonzero(curve <= 0.5 + 1e-12)):
-            return last if isinstance(last, Withheld) else Withheld(_PAST_THE_END) if self._stepped else None
-        if not (at := below[0]) and self._stepped:
-            return Withheld(_PAST_THE_END)
-        if self._stepped:
-            time = np.interp(0.5, curve[[at, at - 1]], self.times[[at, at - 1]])
-            return self.figures[row, at : at + 1].round(True, time).cells()[0]  # type: ignore[no-any-return]
-        past = [*np.flatnonzero(curve < 0.5 - 1e-12)[:1], len(curve) - 1][0]  # R's rule for a flat at a half
-        return following(float(self.times[[at, past]].mean()), last)
-
-    def mean(self, end: float) -> Cell:
-        """The area under the curve, which goes on level after its last time, as in R."""
-        inside, curve = self.times < end, self.figures.values[1]
-        times = np.array([0, *self.times[inside], end])
-        if not self._stepped:
-            return following(
-                float(np.append(1, curve[inside]) @ np.diff(times)), *self.figures[1, -1:].cells()
-            )
-        ends = self.at(np.array([0, np.nextafter(end, 0)]))[1]
-        return following(float(np.trapezoid([1, *curve[inside], ends.values[1]], times)), *ends.cells())
+@np.errstate(all="ignore")
+def _rates(found: Figures | None, request: Survival) -> Iterator[dict[str, Cell]]:
+    """With the exact interval of a Poisson count."""
+    for own in (found[:, at] for at in range(found.values.shape[1])) if found else ():
+        (events, time), cells, tail = own.values / [1, request.per], own.cells(), (1 - request.confidence) / 2
+        ends = special.gammaincinv(events, tail) if events else 0, special.gammaincinv(events + 1, 1 - tail)
+        rates = np.where(time > 0, np.array([events, *ends]) / time, np.nan).tolist()
+        yield {"events": own.cells(int)[0], "person_time": following(float(time), cells[1])} | {
+            key: following(rate, *cells)
+            for key, rate in zip(("rate", "rate_ci_low", "rate_ci_high"), rates, strict=True)
+        }
 
 
 class SurvivalCurves(Drawn):
@@ -122,7 +58,7 @@ class SurvivalCurves(Drawn):
         self._reply, self.outcome, self.confidence = reply, reply.outcome, request.confidence
         self._at = np.array(request.at, float) if np.size(request.at) else None
         self._groups = {
-            name: _Group(its, reply.stepped, self.confidence) for name, its in reply.curves.items()
+            name: ReleasedCurve(its, reply.stepped, self.confidence) for name, its in reply.curves.items()
         }
         self._own = sizes_of(reply.rows, reply.people) | {"incomplete": reply.rows.cells(int)[1]}
         self.rows, self.incomplete = (value_of(self._own[key]) for key in ("rows", "incomplete"))
@@ -141,18 +77,25 @@ class SurvivalCurves(Drawn):
             | ({"restricted_mean": group.mean(request.restricted)} if request.restricted else {})
             for name, group in self._groups.items()
         }
+        self._rates = dict(zip(self._groups, _rates(reply.rates, request), strict=False))
+        if reply.follow_up:
+            (self._own["median_follow_up"],) = reply.follow_up.cells()
+        self.median_follow_up = value_of(self._own.get("median_follow_up"))
         named = [*self._own.items(), ("log_rank", self._test.get("p_value"))]
         for name, group in self._groups.items():
             found = group.figures if self._at is None else group.at(self._at)
             named += [(f"curve of {name}", cell) for cell in found[~found.exact].cells()]
-            named += [(f"{key} of {name}", cell) for key, cell in self._summaries[name].items()]
+            named += [(f"{key} of {name}", cell) for key, cell in self._beside(name).items()]
         marks = marks_of(named)
         self.withheld, self.rounded = marks["withheld"], marks["rounded"]
+
+    def _beside(self, name: str) -> dict[str, Cell]:
+        return self._summaries[name] | self._rates.get(name, {})
 
     @cached_property
     def groups(self) -> dict[str, dict[str, Any]]:
         return {
-            name: {"points": [*map(marked, group.points(self._at))], **marked(self._summaries[name])}
+            name: {"points": [*map(marked, group.points(self._at))], **marked(self._beside(name))}
             for name, group in self._groups.items()
         }
 
@@ -194,15 +137,26 @@ class SurvivalCurves(Drawn):
         ] * self._reply.stepped
         if self._test:
             notes.append(f"Log-rank test: p {text_of(p_value(self._test['p_value']))}.")
+        if self._own.get("median_follow_up") is not None:
+            notes.append(f"Median follow-up: {text_of(self._own['median_follow_up'])}.")
+        if self._request.weights:
+            notes.append(
+                f"Weighted by {self._request.weights}, with robust errors. Those at risk are counts of rows."
+            )
         if self.incomplete != 0:
             notes.append(f"Incomplete rows left out: {text_of(self._own['incomplete'], ',')}.")
-        heads = [key.replace("_", " ") for key in next(iter(self._summaries.values()), {})]
-        rows = [[name, *cells.values()] for name, cells in self._summaries.items()]
         title = f"Time to {self.outcome}: {rows_from(self._own, self.parties)}"
+        per = f"Rates per {self._request.per:g} of time at risk" if self._request.per != 1 else "Rates"
         return [
             self._point_grid(self._ticks if self._at is None else self._at, title, beside=self._own),
-            Grid(["group", *heads], rows, notes=notes, beside={"p": self._test.get("p_value")}),
+            *([_by_group(self._rates, per)] if self._rates else []),
+            _by_group(self._summaries, notes=notes, beside={"p": self._test.get("p_value")}),
         ]
+
+
+def _by_group(groups: dict[str, dict[str, Cell]], title: str = "", **more: Any) -> Grid:
+    heads = [key.replace("_", " ") for key in next(iter(groups.values()), {})]
+    return Grid(["group", *heads], [[name, *cells.values()] for name, cells in groups.items()], title, **more)
 
 
 class Survival(Request[Curves, SurvivalCurves]):
@@ -214,17 +168,19 @@ class Survival(Request[Curves, SurvivalCurves]):
     kind, reply = "survival", Curves
     lets_out = (
         "For each group, a curve with its errors and the numbers at risk, at times that each follow "
-        "enough events; and one test."
+        "enough events; its events and time at risk; the median follow-up, and one test."
     )
 
     formula: FormulaText
     _: KW_ONLY
-    at: Annotated[
-        ArrayLike,
-        held_as(Annotated[tuple[Time, ...], Field(max_length=1000)], as_numbers),
-        Spelling("numbers"),
-        Field(description="The times to list; every point of a curve unless set."),
-    ] = ()
+    at: Times = ()
+    weights: Annotated[ColumnName | None, Field(description="A column with each row's weight.")] = None
+    per: Annotated[
+        float,
+        Field(
+            gt=0, allow_inf_nan=False, description="The unit of time of rates: 365.25 makes days into years."
+        ),
+    ] = 1
     restricted: Annotated[
         float | None, Field(gt=0, allow_inf_nan=False, description="Give the mean survival up to this time.")
     ] = None
@@ -251,7 +207,7 @@ class Survival(Request[Curves, SurvivalCurves]):
 
     @property
     def named_columns(self) -> tuple[str, ...]:
-        return self.model.columns
+        return (*self.model.columns, *filter(None, [self.weights]))
 
     def result(self, answer: Answered[Curves]) -> SurvivalCurves:
         return SurvivalCurves(answer, self)

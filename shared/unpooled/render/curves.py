@@ -22,7 +22,7 @@ _DASHES = ("none", "6 2", "2 2", "8 2 2 2")
 class CurveLine(NamedTuple):
     times: NDArray[np.float64]
     figures: Figures
-    at_risk: Sequence[Cell]  # at the ticks
+    at_risk: Sequence[Cell]  # at the ticks, if there are any
 
 
 def ticks(end: float) -> NDArray[np.float64]:
@@ -60,7 +60,9 @@ def drawn(
     shapes += [_text(_LEFT - 5, y(n / 4) + 3, f"{25 * n}%", "right") for n in range(5)]
     shapes += [_text(x(time), _BOTTOM + 13, f"{time:,g}") for time in marks]
     shapes += [_line(x(time), _BOTTOM, x(time), _BOTTOM + 3) for time in marks]
-    shapes += [_text(4, _BOTTOM + 13, "Time", "left"), _text(4, _BOTTOM + 32, "Number at risk", "left")]
+    shapes.append(_text(4, _BOTTOM + 13, "Time", "left"))
+    if any(line.at_risk for line in lines.values()):
+        shapes.append(_text(4, _BOTTOM + 32, "Number at risk", "left"))
     reasons = _reasons(cell for line in lines.values() for cell in line.at_risk)
     for at, ((name, line), colour, dashes) in enumerate(zip(lines.items(), cycle(_COLOURS), cycle(_DASHES))):
         curve, *band = (corners(line, row) for row in rows)
@@ -74,7 +76,7 @@ def drawn(
             )
         shapes += [f'<polyline points="{" ".join(curve)}" {pen}/>', f'<path d="M4 {down - 3}h20" {pen}/>']
         shapes.append(_text(28, down, elided(name, 15), "left"))
-        for time, cell in zip(marks, line.at_risk, strict=True):
+        for time, cell in zip(marks, line.at_risk, strict=False):
             shown = (
                 f"[{reasons.index(cell.reason) + 1}]" if isinstance(cell, Withheld) else text_of(cell, ",")
             )

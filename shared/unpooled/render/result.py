@@ -78,8 +78,15 @@ class Result:
     def to_docx(self) -> bytes:
         return manuscript.word(self.grids())
 
+    def to_svg(self) -> str:
+        return charts.sheet(self.drawings(), f"Policy: {self.provenance}." if self.provenance else "")
+
     def _files(self) -> dict[str, Callable[[], str | bytes]]:
-        return {".docx": self.to_docx, ".tex": self.to_latex, ".csv": lambda: self.as_grid().csv() + "\n"}
+        files: dict[str, Callable[[], str | bytes]] = {".docx": self.to_docx, ".tex": self.to_latex}
+        files[".csv"] = lambda: self.as_grid().csv() + "\n"
+        if type(self).drawings is not Result.drawings:
+            files[".svg"] = self.to_svg
+        return files
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As Word, LaTeX or CSV, or a plot as SVG, by the end of the file's name."""
@@ -103,12 +110,6 @@ class Drawn(Result):
     def drawings(self) -> dict[str, str]:
         """SVG, by title."""
         raise NotImplementedError
-
-    def to_svg(self) -> str:
-        return charts.sheet(self.drawings(), f"Policy: {self.provenance}." if self.provenance else "")
-
-    def _files(self) -> dict[str, Callable[[], str | bytes]]:
-        return super()._files() | {".svg": self.to_svg}
 
     def _repr_svg_(self) -> str:
         return self.to_svg()

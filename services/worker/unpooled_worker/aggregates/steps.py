@@ -5,20 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import LimitError
 from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 from unpooled_worker.hashing import hashed
 
 from .bins import count_below, filled
+from .distinct import distinct_values
 from .levels import own_levels
 from .profile import Profile
 from .sorted_scan import flipped
-from .tally import item_bits, tally
 
 MAX_VALUES = 10_000_000  # distinct ones, over all columns and parties
 MAX_STEPS = 100_000  # in a column
-_VALUES_AT_ONCE = 1_000_000
 _MOST_BITS = 4  # by which a round narrows a range
 _INFINITE_KEYS = flipped(np.array([-np.inf, np.inf]).view(np.int64))
 
@@ -77,25 +75,6 @@ def _each_value(profile: Profile) -> list[Steps]:
         Steps(values[part], counts[part], True, np.broadcast_to(values[part], (2, len(part))))
         for part in parts
     ]
-
-
-def distinct_values(
-    pool: Pool, runs: Integers, words: Integers, counts: Integers, total: int, rows: int
-) -> tuple[Integers, Floats, Integers]:
-    """The parties' runs, values and counts, merged and in order. They have `total` values in all."""
-    bits = item_bits(rows)
-    shifts = np.arange(0, 64, bits, dtype=np.uint64)[:, None]
-    items = np.vstack([runs.view(np.uint64), words.view(np.uint64) >> shifts & (1 << bits) - 1])
-    rounds = 1 + total // _VALUES_AT_ONCE
-    turns, found = hashed(runs, words) % rounds, []
-    for turn in range(rounds):
-        pooled, sums, _ = tally(pool, items[:, turns == turn], counts[turns == turn], total // rounds, bits)
-        whole = (pooled[1:].view(np.uint64) << shifts).sum(axis=0).view(np.int64)
-        found.append(np.array([pooled[0], whole, sums]))
-    runs, words, counts = np.hstack(found)
-    values = words.view(np.float64)
-    order = np.lexsort((values, runs))
-    return runs[order], values[order], counts[order]
 
 
 def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Floats, Integers]]:

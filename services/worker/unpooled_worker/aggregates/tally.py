@@ -67,8 +67,8 @@ class _Table:
         return np.hstack(found)
 
 
-def tally(pool: Pool, items: Words, counts: Integers, most_items: int, bits: int) -> tuple[Integers, ...]:
-    """The pooled items, in order; their counts; and where each own item is among them."""
+def unordered_tally(pool: Pool, items: Words, counts: Integers, most_items: int, bits: int) -> Words:
+    """A row of counts, above the pooled items."""
     # In coarse steps, since the tracker and the analyst see the size of a round.
     most_items = max(64, 1 << (most_items - 1).bit_length())
     for attempt in range(_ATTEMPTS):
@@ -76,9 +76,13 @@ def tally(pool: Pool, items: Words, counts: Integers, most_items: int, bits: int
         table.add(*table.entries(items, counts.astype(np.uint64)))
         table.cells = pool.sum(table.cells)
         if (found := table.take_all()) is not None:
-            break
-    else:
-        raise MismatchError("the parties' levels do not add up")
+            return found
+    raise MismatchError("the parties' levels do not add up")
+
+
+def tally(pool: Pool, items: Words, counts: Integers, most_items: int, bits: int) -> tuple[Integers, ...]:
+    """The pooled items, in order; their counts; and where each own item is among them."""
+    found = unordered_tally(pool, items, counts, most_items, bits)
     both = np.hstack([found[1:], items])
     order = np.lexsort(both[::-1])  # it is stable, so each pooled item comes just before its own twin
     is_pooled = order < found.shape[1]

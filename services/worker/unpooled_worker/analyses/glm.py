@@ -8,21 +8,15 @@ from unpooled.protocol.errors import UsageError
 from unpooled.protocol.terms import PARTY
 from unpooled_worker.findings import Release
 from unpooled_worker.models.estimation import coefficients_asked, estimated
+from unpooled_worker.models.margins import with_levels
 from unpooled_worker.models.model import PooledModel
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.tables.table import Table
 
 
 def compute(request: Glm, table: Table, release: Release) -> Fitted:
-    formula, standardised = request.model, None
+    formula, standardised = with_levels(request.model, request.standardise)
     names = [name_key(variable.term.column) for variable in formula.variables]
-    if request.standardise:
-        if (key := name_key(request.standardise)) not in names or (names.index(key),) not in formula.terms:
-            raise UsageError(f"standardise: {request.standardise!r} is not one of the model's predictors")
-        formula.require_apart(names.index(key))
-        variables = [*formula.variables]
-        variables[standardised := names.index(key)] = replace(variables[names.index(key)], categorical=True)
-        formula = replace(formula, variables=tuple(variables))
     if (model := PooledModel(request, formula, table, release)).too_few:
         return model.nothing()
     hidden = np.zeros(model.design.width, np.bool_)

@@ -79,7 +79,7 @@ def compute(request: Meta, table: Table, release: Release) -> Fitted:
     ]
     spread = np.sqrt(2 * (used - 1) + 4 * q)
     scalars = [
-        Figure("test", design.names[at], np.sqrt(q), TEST_ERROR, treatment),
+        Figure("test", design.names[at], np.sqrt(q), TEST_ERROR, treatment, df=int(used) - 1),
         Figure("tau2", "", tau2, spread / (total - own_squares / total), treatment),
     ]
 
@@ -88,6 +88,4 @@ def compute(request: Meta, table: Table, release: Release) -> Fitted:
         return found, np.array([1, scalars[1].error]) * (found / errors).max()
 
     with decimal.localcontext(CONTEXT):  # of two parties, the figures would give back each one's own
-        return model.released(
-            support, terms, scalars, moves, int(used == 2), test_df={design.names[at]: int(used) - 1}
-        )
+        return model.released(support, terms, scalars, moves, int(used == 2))

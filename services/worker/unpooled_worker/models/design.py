@@ -169,6 +169,15 @@ class Design:
         """The coefficients that it is part of."""
         return np.array([any(part.variable == variable for part in own) for own in self.parts[:-1]])
 
+    def standing_for(self, variable: int, code: int) -> Flags:
+        """The coefficient that rests on a level's people. Each rests on the reference's, so any will do."""
+        coding = self.codings[variable]
+        if code == coding.base:
+            code = max({*coding.present} - {code}, key=lambda other: (coding.rows[other], other))
+        return np.array(
+            [[(p.variable, p.code) for p in own] == [(variable, code)] for own in self.parts[:-1]]
+        )
+
     def title(self, variable: int) -> str:
         found = self.variables.every[variable]
         spline = found.predictor.spline

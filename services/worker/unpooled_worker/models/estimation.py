@@ -51,6 +51,7 @@ class Sought:
     )  # rows, with the coefficient of their people
     scalars: bool = True  # such as the deviance
     refit: Refit | None = None  # goes on from the fit of the fixed terms
+    further: Callable[[Any, Fit], list[Figure]] | None = None  # from the likelihood and its fit
 
 
 def _contrast(text: str, names: list[str]) -> Floats:
@@ -195,18 +196,9 @@ class _Estimation:
         self._names = [*asked.sums]
         self._uses = [multiples != 0 for multiples in asked.sums.values()]
         if (variable := asked.standardised) is not None:
-            # Every term of the variable rests on the reference, so any one of them stands for it.
-            coding = design.codings[variable]
-            commonest = max({*coding.present} - {coding.base}, key=lambda code: (coding.rows[code], code))
             for kind, name, code in margin_names(design, model.family, variable):
-                own = [[p.code for p in parts if p.variable == variable] for parts in design.parts[:-1]]
-                alone = np.array([len(parts) == 1 for parts in design.parts[:-1]])
                 self._names.append((kind, name))
-                self._uses.append(
-                    alone
-                    & design.having(variable)
-                    & [code in codes or (code == coding.base and commonest in codes) for codes in own]
-                )
+                self._uses.append(design.standing_for(variable, code))
         self._designs = (
             imputed(design, request.imputations, request.seed) if request.imputations else [design]
         )
@@ -314,10 +306,10 @@ class _Estimation:
             Figure("rows", name, rows, 0, people=int(self._support.people[at]))
             for name, (rows, at) in asked.counts.items()
         ]
-        test_df = {}
+        scalars += asked.further(self._first, found[0].fit) if asked.further and found else []
         for name, places in asked.tests.items():
             places = [at for at in places if self._shown[at] and not lost[at]] if asked.alike else places
-            test_df[name], statistic = max(len(places) - asked.alike, 0), np.nan
+            statistic = np.nan
             if found and places and self._shown[places].all():
                 own = np.add(places, count)
                 test = (
@@ -336,6 +328,7 @@ class _Estimation:
                     statistic,
                     TEST_ERROR,
                     np.isin(np.arange(design.width), places),
+                    df=max(len(places) - asked.alike, 0),
                 )
             )
 
@@ -362,7 +355,7 @@ class _Estimation:
                 "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
             }
             return np.array(own), np.array(
-                [pull_on(s) if s.kind == "test" else known.get(s.kind, s.error * largest) for s in scalars]
+                [pull_on(s) if s.df is not None else known.get(s.kind, s.error * largest) for s in scalars]
             )
 
         coefficients = [design.names.index(name) for kind, name in self._names if kind == "coefficient"]
@@ -387,7 +380,6 @@ class _Estimation:
                 for at in coefficients
             ],
             levels={at: [label for label in own if label is not None] for at, own in labels.items()},
-            test_df=test_df,
             parameters=parameters,
             iterations=sum(each.fit.iterations for each in found),
         )

@@ -1,7 +1,7 @@
 """A survival model's rows in memory, each with its place among the risk sets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
 from typing import NamedTuple, Self
 
@@ -9,16 +9,20 @@ import numpy as np
 
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import DataError, LimitError, PolicyError
-from unpooled_worker.arrays import Floats, Integers, starts_of
+from unpooled_worker.aggregates.binned import MAX_ROWS
+from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
 from unpooled_worker.pages import Page
 
 from .clusters import Clusters
 from .design import Design
 from .matrix import DesignMatrix
-from .risk_sets import MAX_ROWS, RiskSets, Spells, rounded_times
+from .risk_sets import RiskSets, Spells, rounded_times
 
 _MAX_STRATA = 100_000
-_SLOT_COPIES = 24  # of a number for each term and time, while they are masked and summed
+_SLOT_NUMBERS = (
+    40  # that are held for each time, beside four for each term at this party's share of the times
+)
+_COARSE_SLOTS = 4096
 
 
 class SpellBlock(NamedTuple):
@@ -26,6 +30,11 @@ class SpellBlock(NamedTuple):
     offset: Floats
     weights: Floats
     spells: Spells
+
+
+def page_terms(page: Page, matrix: DesignMatrix, centres: Floats, scales: Floats) -> list[Floats]:
+    """In the blocks that a `FollowUp` has."""
+    return [(chunk.design[:-1] - centres[:, None]) * scales[:, None] for chunk in matrix.chunks(page)]
 
 
 def _page_rows(
@@ -61,6 +70,7 @@ class FollowUp:
     blocks: list[SpellBlock]
     persons: Integers  # by row
     groups: Integers  # its cluster
+    times: Floats  # its start and its stop
     share: slice  # of the slots, whose own sums this party adds
 
     @classmethod
@@ -96,9 +106,9 @@ class FollowUp:
         event, codes = (event > 0) & (weights > 0), codes.astype(np.int64)
         pool = Pool() if by_party else table.pool
         sets = RiskSets.of(pool, codes[event], stop[event], design.rows.count, late)
-        _require_memory(
-            design, needed + 8 * _SLOT_COPIES * design.width * len(sets.times), "its distinct times"
-        )
+        group = table.pool.group
+        numbers = _SLOT_NUMBERS + 4 * design.width // (1 if by_party else group.world_size)
+        _require_memory(design, needed + 8 * numbers * len(sets.times), "its distinct times")
         entry, exit_ = sets.slots(codes, start), sets.slots(codes, stop)
         if matrix.offset:
             offset -= design.profile.moments.mean[design.runs[matrix.offset]]
@@ -109,14 +119,29 @@ class FollowUp:
             )
             for block, rows in zip(terms, starmap(slice, pairwise(ends)), strict=True)
         ]
-        group = table.pool.group
-        return cls(
-            sets,
-            blocks,
-            persons,
-            groups,
-            slice(None) if by_party else slice(group.rank, None, group.world_size),
-        )
+        share = slice(None) if by_party else slice(group.rank, None, group.world_size)
+        return cls(sets, blocks, persons, groups, np.array([start, stop]), share)
+
+    @property
+    def by_party(self) -> bool:
+        return type(self.sets.pool) is Pool
+
+    @property
+    def spells(self) -> Spells:
+        none = Spells(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.bool_))
+        return Spells(*map(np.concatenate, zip(none, *(block.spells for block in self.blocks), strict=True)))
+
+    def coarse(self) -> Self | None:
+        """With neighbouring times taken as ties, if that leaves the parties far less to sum."""
+        size = len(self.sets.times)
+        if self.by_party or size < 4 * (_COARSE_SLOTS + 2 * len(self.sets.strata)):
+            return None
+        sets, moved = self.sets.merged(size // _COARSE_SLOTS)
+
+        def merged(entry: Integers, exit_: Integers, event: Flags) -> Spells:
+            return Spells(np.minimum(moved[entry], moved[exit_] - event), moved[exit_], event)
+
+        return replace(self, sets=sets, blocks=[b._replace(spells=merged(*b.spells)) for b in self.blocks])
 
 
 def _require_memory(design: Design, needed: int, what: str) -> None:

@@ -1,14 +1,20 @@
 """Counts by group and time, and the curves and the log-rank test that follow from them."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import LimitError
-from unpooled_worker.aggregates.steps import Steps
-from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.aggregates.binned import binned_limbs, from_limbs, pooled_tops
+from unpooled_worker.aggregates.products import pooled_floats
+from unpooled_worker.arrays import Floats, Integers
 
-from .risk_sets import RiskSets, rounded_times
+from .hazards import blocks_of
+from .risk_sets import RiskSets
+from .robust import Meat
 
 _MAX_CELLS = 20_000_000
 
@@ -21,6 +27,18 @@ class Subjects(NamedTuple):
     start: Floats
     stop: Floats
     cause: Integers  # 0 if the row is censored
+    weight: Floats | None = None
+
+
+class SlotSums(NamedTuple):
+    """By group and slot."""
+
+    at_risk: Floats
+    exits: Floats  # first by cause
+
+    @property
+    def events(self) -> Floats:
+        return np.asarray(self.exits[1:].sum(axis=0))
 
 
 def total(values: Floats) -> Floats:
@@ -28,82 +46,115 @@ def total(values: Floats) -> Floats:
     return np.cumsum(values, axis=-1)[..., -1]
 
 
-class EventSteps(NamedTuple):
-    """Ranges of time that have enough events each. No end of one is an event's time, unless many share it."""
-
-    lows: Floats
-    ends: Floats  # of those after which a curve may be shown
-    tied: Flags  # many events are at that very end
-    middles: Floats  # where a step's events are taken to be
-
-    @classmethod
-    def of(cls, events: Steps, stops: Steps) -> Self:
-        """The last one has an end only if many rows leave together, as at the close of a study."""
-        (firsts, ends), (first, close) = rounded_times(events.last), rounded_times(stops.last[:, -1])
-        tied, lows = firsts == ends, events.lows.clip(0)
-        ends[-1] = ends[-1] if tied[-1] else close if first == close else lows[-1] * 1.001
-        middles = np.where(tied, ends, rounded_times((lows + ends) / 2))
-        shown = slice(None if tied[-1] else -1)
-        closing = [close] * int(first == close)
-        return cls(
-            events.lows,
-            np.append(ends[shown], closing),
-            np.append(tied[shown], [False] * len(closing)) > 0,
-            middles,
-        )
-
-    def gathered(self, rows: Subjects) -> Subjects:
-        """With the events at their steps' middles."""
-        middles = self.middles[(self.lows.searchsorted(rows.stop * (1 + 1e-11), "right") - 1).clip(0)]
-        stop = np.where(rows.cause > 0, middles, rows.stop)
-        return rows._replace(start=np.minimum(rows.start, np.nextafter(stop, -np.inf)), stop=stop)
+@np.errstate(all="ignore")
+def effective(weights: Any, squares: Any) -> Integers:
+    """How many rows of equal weight would tell as much."""
+    return np.asarray(np.where(squares > 0, weights * weights / squares + 1e-6, 0).astype(np.int64))
 
 
-class LifeTable(NamedTuple):
-    """By group and slot."""
+@dataclass(frozen=True)
+class LifeTable:
+    sets: RiskSets
+    rows: Subjects
+    groups: int
+    causes: int
 
-    times: Floats
-    at_risk: Integers
-    exits: Integers  # first by cause
-
-    @classmethod
-    def of(cls, sets: RiskSets, rows: Subjects, groups: int, causes: int) -> Self:
-        shape = causes + 2, groups, len(sets.times)
-        if np.prod(shape) > _MAX_CELLS:
-            raise LimitError(f"groups, causes and times make over {_MAX_CELLS:,} counts; round the times")
+    @cached_property
+    def _slots(self) -> tuple[Integers, Integers]:
+        """Of each row's entry and exit."""
+        sets, rows = self.sets, self.rows
         stops = sets.slots(rows.stratum, rows.stop)
-        places = np.ravel_multi_index((rows.cause, rows.group, stops), shape)
-        if sets.late:
-            starts = sets.slots(rows.stratum, rows.start)
-            places = np.append(places, np.ravel_multi_index((causes + 1, rows.group, starts), shape))
-        counts = np.bincount(places, minlength=np.prod(shape)).reshape(shape)
-        if not sets.late:
-            counts[-1][:, sets.starts] = np.add.reduceat(counts.sum(axis=0), sets.starts, axis=1)
-        counts[0, :, -1] = counts[-1, :, -1] = 0  # strata without events
-        counts = sets.pool.sum(counts)
-        exits, entries = counts[:-1], counts[-1]
-        at_risk = np.cumsum((exits.sum(axis=0) - entries)[:, ::-1], axis=1)[:, ::-1]
-        return cls(sets.times, at_risk, exits)
+        return sets.slots(rows.stratum, rows.start) if sets.late else sets.starts[
+            sets.slot_strata[stops]
+        ], stops
 
-    @property
-    def events(self) -> Integers:
-        return np.asarray(self.exits[1:].sum(axis=0))
+    def _sums(self, values: Floats | None = None) -> list[SlotSums]:
+        """Of each row of values; or else the counts."""
+        shape, rows = (self.causes + 2, self.groups, len(self.sets.times)), self.rows
+        if (size := int(np.prod(shape))) * (1 if values is None else 3 * len(values)) > _MAX_CELLS:
+            raise LimitError(f"groups, causes and times make over {_MAX_CELLS:,} sums; round the times")
+        cells = np.append(
+            np.full_like(rows.cause, self.causes + 1), rows.cause
+        )  # the last are of the entries
+        places = (cells * self.groups + np.tile(rows.group, 2)) * shape[2] + np.concatenate(self._slots)
+        if values is None:
+            sums = np.bincount(places, minlength=size).reshape(1, 1, *shape)
+        else:
+            tops = pooled_tops(self.sets.pool, values)
+            sums = binned_limbs(places, np.tile(values, 2), tops, size).reshape(-1, len(values), *shape)
+        sums[..., -1] = 0  # strata without events
+        sums = self.sets.pool.sum(sums)
+        leaving = sums[:, :, :-1].sum(axis=2) - sums[:, :, -1]
+        sums[:, :, -1] = np.cumsum(leaving[..., ::-1], axis=-1)[..., ::-1]
+        found = sums[0].astype(float) if values is None else from_limbs(sums, tops)
+        return [SlotSums(own[-1], own[:-1]) for own in found]
+
+    @cached_property
+    def counts(self) -> SlotSums:
+        return self._sums()[0]
+
+    @cached_property
+    def weights(self) -> list[SlotSums]:
+        """And their squares."""
+        weight = self.rows.weight
+        return [self.counts] * 2 if weight is None else self._sums(np.array([weight, weight * weight]))
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def curves(self) -> Floats:
+        """By figure, group and slot: Kaplan and Meier's, its error, and Aalen and Johansen's by cause."""
+        sums = self.weights[0]
+        at_risk = np.where(sums.at_risk > 0, sums.at_risk, np.inf)
+        hazard, left = (sums.events / at_risk).clip(max=1), at_risk - sums.events
+        survival = np.cumprod(1 - hazard, axis=1)
+        inverse = np.where(left > 0, 1 / left, 0)
+        running = np.cumsum(hazard * inverse, axis=1)  # Greenwood's sum
+        error = survival * np.sqrt(running if self.rows.weight is None else self._robust(running, inverse))
+        before = np.insert(survival[:, :-1], 0, 1, axis=1)
+        return np.array([survival, error, *np.cumsum(before * sums.exits[1:] / at_risk, axis=-1)])
+
+    def _robust(self, running: Floats, inverse: Floats) -> Floats:
+        """The variance of the curve's logarithm, by the infinitesimal jackknife."""
+        (entry, exit_), rows = self._slots, self.rows
+        entered = running[rows.group, entry]
+        whole = (rows.cause > 0) * inverse[rows.group, exit_] - running[rows.group, exit_] + entered
+        gone, first, second = self._sums(np.square(rows.weight) * np.array([whole**2, entered, entered**2]))  # type: ignore[arg-type]
+        count, linear, square = (np.roll(its.at_risk, -1, axis=1) for its in (self.weights[1], first, second))
+        staying = running * running * count - 2 * running * linear + square
+        return np.asarray(np.cumsum(gone.exits.sum(axis=0), axis=1) + staying.clip(0))
 
     @np.errstate(all="ignore")
-    def curves(self, group: int) -> Floats:
-        """After each slot: Kaplan and Meier's, its error by Greenwood, and Aalen and Johansen's by cause."""
-        events, at_risk = self.events[group], self.at_risk[group].clip(1)
-        survival = np.cumprod(1 - events / at_risk)
-        error = np.nan_to_num(survival * np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))))
-        incidence = np.cumsum(np.append(1, survival[:-1]) * self.exits[1:, group] / at_risk, axis=1)
-        return np.vstack([survival, error, incidence])
+    def log_rank(self, pool: Pool) -> Floats:
+        """Over all the parties: the covariance of the groups' events, beside those less the expected."""
+        sums = self.weights[0]
+        ended, everyone = sums.events.sum(axis=0), sums.at_risk.sum(axis=0)
+        shares, weight = np.nan_to_num(sums.at_risk / everyone), self.rows.weight
+        found = total(sums.events - ended * shares)[:, None]
+        if weight is None:
+            used = np.append(0, np.flatnonzero(ended))
+            spread, own = (ended * (everyone - ended) / (everyone - 1).clip(1))[used], shares[:, used]
+            found = np.hstack(
+                [np.diag(total(spread * own)) - [total(spread * own * one) for one in own], found]
+            )
+        found = found if pool is self.sets.pool else pooled_floats(pool, found)
+        if weight is None:
+            return found
+        return np.hstack(
+            [self._robust_covariance(pool, shares, np.nan_to_num(ended / everyone), weight), found]
+        )
 
-    def log_rank(self) -> Floats:
-        """The covariance of the groups' events, with a last column of those less the expected."""
-        used = self.events.any(axis=0)
-        used[0] = True
-        events, at_risk = self.events[:, used], self.at_risk[:, used]
-        ended, everyone = events.sum(axis=0), at_risk.sum(axis=0).clip(1)
-        shares, spread = at_risk / everyone, ended * (everyone - ended) / (everyone - 1).clip(1)
-        covariance = np.diag(total(spread * shares)) - [total(spread * shares * own) for own in shares]
-        return np.column_stack([covariance, total(events - ended * shares)])
+    def _robust_covariance(self, pool: Pool, shares: Floats, hazard: Floats, weight: Floats) -> Floats:
+        """As in the robust score test of a Cox model."""
+        (entry, exit_), rows = self._slots, self.rows
+        running, shared = self.sets.running(hazard), self.sets.running(shares * hazard)
+        top = pooled_tops(pool, weight[None] * (2 + 2 * running.max()))
+        meat = Meat(top.repeat(self.groups) + 1, np.ones(self.groups))
+
+        def residuals(own: Integers) -> Floats:
+            since, until, event = entry[own], exit_[own], rows.cause[own] > 0
+            found = shared[:, until] - shared[:, since] - event * shares[:, until]
+            found[rows.group[own], np.arange(len(own))] += event - (running[until] - running[since])
+            return np.asarray(found * weight[own])
+
+        blocks = (residuals(own[0]) for own in blocks_of(np.arange(len(weight))[None]))  # type: ignore[arg-type]
+        return meat.pooled([meat.squares(blocks)], pool).astype(float)

@@ -5,15 +5,33 @@ from decimal import Decimal
 
 import numpy as np
 
+from unpooled.protocol.errors import UsageError
+from unpooled.protocol.formulas import Formula
 from unpooled_worker.aggregates.products import Exact, pooled_floats
 from unpooled_worker.arrays import Floats
 from unpooled_worker.pages import Page
+from unpooled_worker.sources.source import name_key
 
 from .algebra import decimals
 from .design import Design
 from .families import Family, Gaussian, linear_predictor
 from .fit import Fit
 from .matrix import DesignMatrix
+
+
+def with_levels(formula: Formula, name: str | None) -> tuple[Formula, int | None]:
+    """With the predictor to standardise by as a categorical one; and its place."""
+    if not name:
+        return formula, None
+    names, variables = (
+        [name_key(variable.term.column) for variable in formula.variables],
+        [*formula.variables],
+    )
+    if name_key(name) not in names or (at := names.index(name_key(name)),) not in formula.terms:
+        raise UsageError(f"standardise: {name!r} is not one of the model's predictors")
+    formula.require_apart(at)
+    variables[at] = replace(variables[at], categorical=True)
+    return replace(formula, variables=tuple(variables)), at
 
 
 def _page_means(

@@ -35,6 +35,7 @@ class Figure(NamedTuple):
     error: float  # its standard error or, if it is not shown, about what that is
     rests_on: Flags | None = None  # these coefficients; or else all the rows
     people: int | None = None  # if they are known better
+    df: int | None = None  # of a test
 
 
 # For the terms and then for the scalars: how far one person moves each. It may take a round.
@@ -220,5 +221,6 @@ class PooledModel:
             estimates=figures[np.r_[: 2 * count, len(every) : len(every) + count]].reshape(3, -1),
             scalars=[(scalar.kind, scalar.name) for scalar in scalars],
             values=figures[2 * count : len(every)],
+            test_df={f"{s.kind} {s.name}": s.df for s in scalars if s.df is not None},
             **more,
         )

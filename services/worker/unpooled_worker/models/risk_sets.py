@@ -1,20 +1,21 @@
 """Who is at risk at each time of an event, and exact sums over them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from unpooled.exact.pool import Pool
-from unpooled_worker.aggregates.steps import distinct_values
+from unpooled_worker.aggregates.binned import LIMB_BITS, from_limbs
+from unpooled_worker.aggregates.distinct import distinct_values
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.compiled import kernel
 
-_LIMB_BITS = 36  # which leaves room for MAX_ROWS
 _POWERS = np.array([float(10**n) for n in range(23)])
-MAX_ROWS, MAX_LIMBS = 1 << 26, 6
+MAX_LIMBS = 6
 
 
 def rounded_times(times: Floats) -> Floats:
@@ -31,9 +32,9 @@ class Spells(NamedTuple):
     event: Flags
 
 
-@kernel("f8[::] f8[:] i8[:] i8[:] b1[:] b1 f8 !i8[::::]")
+@kernel("f8[::] f8[:] i8[:] i8[:] b1 f8 !i8[:::]")
 def _add_spells(
-    terms: Any, factors: Any, entry: Any, exit_: Any, event: Any, late: bool, scale: float, sums: Any
+    terms: Any, factors: Any, entry: Any, cells: Any, late: bool, scale: float, sums: Any
 ) -> bool:
     outside, rest = 0, np.empty(len(factors))
     for term in range(sums.shape[1]):
@@ -43,12 +44,12 @@ def _add_spells(
         for limb in range(len(sums)):
             own = sums[limb, term]
             for row in range(len(factors)):
-                shifted = rest[row] * (1 << _LIMB_BITS)
+                shifted = rest[row] * (1 << LIMB_BITS)
                 whole = np.rint(shifted)
                 rest[row] = shifted - whole
-                own[exit_[row], np.int64(event[row])] += np.int64(whole)
+                own[cells[row]] += np.int64(whole)
                 if late:
-                    own[entry[row], 0] -= np.int64(whole)
+                    own[entry[row]] -= np.int64(whole)
     return not outside
 
 
@@ -88,28 +89,46 @@ class RiskSets:
             found[rows] = first + self.times[first:end].searchsorted(times[rows], "right") - 1
         return found
 
-    def sums(
-        self, blocks: Iterable[tuple[Floats, Floats, Spells]], width: int, top: int, limbs: int
-    ) -> tuple[Floats, Floats] | None:
-        """By term and slot, of term times factor: over those at risk, and over those with the event.
+    @cached_property
+    def slot_strata(self) -> Integers:
+        """Each slot's place among the strata."""
+        return np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.times)))
 
-        None if a value is past `2 ** top`, or a factor is as far below 1 while more limbs would show it.
+    def merged(self, size: int) -> tuple[Self, Integers]:
+        """With so many of a stratum's times in each slot; and each slot's new place."""
+        places = np.arange(len(self.times)) - self.starts[self.slot_strata]
+        firsts = np.flatnonzero(kept := (places == 0) | ((places - 1) % size == 0))
+        moved, events = np.cumsum(kept) - 1, np.add.reduceat(self.events, firsts)
+        return replace(self, starts=moved[self.starts], times=self.times[firsts], events=events), moved
+
+    def sums(
+        self, blocks: Iterable[tuple[Floats, Floats, Spells]], width: int, apart: Flags, limbs: int
+    ) -> tuple[Floats, Floats] | None:
+        """By term and slot, of term times factor: over those at risk and, where flagged, the events.
+
+        None if a value is too large for so many limbs, or a factor too small.
         """
-        sums, misfit = np.zeros((limbs, width, len(self.times), 2), np.int64), False
-        for terms, factors, spells in blocks:
-            misfit |= not _add_spells(terms, factors, *spells, self.late, 2.0**-top, sums)
+        size, top, second = len(self.times), 18 * limbs - 22, np.flatnonzero(apart)
+        cells, misfit = np.arange(size), False
+        cells[second] = size + np.arange(len(second))
+        flat = np.zeros(limbs * width * (size + len(second)) + 1, np.int64)
+        for terms, factors, (entry, exit_, event) in blocks:
+            own, sums = np.where(event, cells[exit_], exit_), flat[:-1].reshape(limbs, width, -1)
+            misfit |= not _add_spells(terms, factors, entry, own, self.late, 2.0**-top, sums)
             misfit |= limbs < MAX_LIMBS and bool(((factors > 0) & (factors < 2.0**-top)).any())
-        total = self.pool.sum(np.append(sums, misfit))
-        if total[-1]:
+        flat[-1] = misfit
+        if (flat := self.pool.sum(flat))[-1]:
             return None
-        sums = total[:-1].reshape(sums.shape)
-        later = np.cumsum((sums[..., 0] + sums[..., 1])[..., ::-1], axis=-1)[..., ::-1]
-        ends = np.append(np.repeat(self.starts[1:], np.diff(self.starts)), self.starts[-1])
-        at_risk, ended = (
-            sum(limb * 2.0 ** (top - _LIMB_BITS * place) for place, limb in enumerate(part, 1))
-            for part in (later - later[..., ends], sums[..., 1])
-        )
-        return np.asarray(at_risk), np.asarray(ended)
+        later, tied = np.split(flat[:-1].reshape(limbs, width, -1), [size], axis=-1)
+        later[..., second] += tied
+        np.cumsum(later[..., ::-1], axis=-1, out=later[..., ::-1])
+        if len(self.strata) > 1:
+            later -= later[..., np.append(self.starts[1:], self.starts[-1])[self.slot_strata]]
+        else:
+            later -= later[..., -1:].copy()
+        ended = np.zeros((width, size))
+        ended[:, second] = from_limbs(tied, top)
+        return from_limbs(later, top), ended
 
     def running(self, values: Floats) -> Floats:
         """Cumulative sums within each stratum, along the last axis."""

@@ -58,9 +58,12 @@ class Meat(NamedTuple):
             sums.add_squares(digits)
         return [sums.fixed()]
 
-    def sandwich(self, fit: Fit, parts: Iterable[list[Fixed]], pool: Pool) -> Exact:
+    def pooled(self, parts: Iterable[list[Fixed]], pool: Pool) -> Exact:
         (meat,), scales = pooled(pool, parts, [self._empty()]), units(self.tops, _DIGITS)
-        return np.asarray(fit.inverse @ (meat * np.outer(scales, scales)) @ fit.inverse)
+        return np.asarray(meat * np.outer(scales, scales))
+
+    def sandwich(self, fit: Fit, parts: Iterable[list[Fixed]], pool: Pool) -> Exact:
+        return np.asarray(fit.inverse @ self.pooled(parts, pool) @ fit.inverse)
 
 
 def _page_squares(page: Page, meat: Meat, *model: Any) -> list[Fixed]:

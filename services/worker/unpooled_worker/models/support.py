@@ -37,8 +37,9 @@ class Support:
         misplaced = np.zeros(design.width, np.int64)
         for at in (at for at, coding in design.codings.items() if coding.misplaced):
             misplaced[design.having(at)] = misplaced[0] = 1
-        alone = singling_out(design, products.gram).astype(np.int64)
-        self.people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced, alone)
+        people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced)
+        alone = singling_out(design, products.gram, people >= limits.min_people)
+        self.people = least_count(people, alone.astype(np.int64))
         if family.discrete and family.link == ("log" if counted else "logit") and design.fitted[0]:
             self.certain = cells.certain(limits.min_people)
 

@@ -56,6 +56,10 @@ def _number(table: Table, predictor: Predictor | None, what: str) -> ModelVariab
     return found
 
 
+def weights_of(table: Table, name: str | None) -> ModelVariable | None:
+    return _number(table, Predictor(Term(column=name)) if name else None, "weights")
+
+
 def time_of(table: Table, predictor: Predictor) -> ModelVariable:
     found = _number(table, predictor, "a time")
     assert found
@@ -122,9 +126,8 @@ def model_variables(request: ModelRequest[Any, Any], formula: Formula, table: Ta
         raise UsageError(f"{name!r} is given as nominal or with a reference, but is not in the model")
     if outcome.term.is_event and name_key(outcome.name) in references:
         raise UsageError(f"the outcome {outcome.name!r} takes no reference")
-    weights = Predictor(Term(column=request.weights)) if request.weights else None
     offset, times = (
         _number(table, formula.offset, "an offset"),
         [time_of(table, time) for time in formula.times],
     )
-    return Variables(predictors, outcome, offset, times, _number(table, weights, "weights"))
+    return Variables(predictors, outcome, offset, times, weights_of(table, request.weights))
