@@ -187,7 +187,7 @@ async def test_checks_and_adjusted_curves_are_those_of_r(shared):
 
 
 async def test_checks_and_adjusted_curves_under_the_rules():
-    table = followed(1500).assign(stop=lambda t: t.stop + t.index / 1500)
+    table = followed(1500).assign(stop=lambda t: t.stop + t.index / 1501 + 1e-4)
     asked = {"formula": "Surv(stop, died) ~ arm + x + strata(@party)", "standardise": "arm", **CHECKS}
     async with cluster(unequal(table)) as running:
         exact = await running.data.cox(**asked, at=20)

@@ -23,7 +23,7 @@ class MetaAnalysis(Result):
         self.outcome, self._rows = reply.outcome, reply.rows.cells(int)[0]
         self._effects = reply.figures("pooled", request.confidence, ratio=request.ratio)
         ((self.treatment, test),) = reply.tests().items()
-        q, self.used = value_of(test["statistic"]), test["df"] + 1
+        q, self.used = value_of(test["statistic"]), value_of(test["df"]) + 1
         self._own = {
             "rows": self._rows,
             "tau2": reply.scalar("tau2")[""],
