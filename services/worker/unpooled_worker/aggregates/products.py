@@ -24,7 +24,7 @@ ALL_DIGITS = 10  # every bit of any value that is more than 2^-155 of its column
 _MAX_ROWS = 1 << 12
 _CHUNK_VALUES = 1 << 16  # so that a chunk's digits stay in the processor's cache
 ROW_DIGITS = 4
-_WHOLE = 1.5 * 2.0**52
+WHOLE = 1.5 * 2.0**52
 _MAX_ADDED = 1 << 9
 Exact = NDArray[np.object_]  # of Python's integers
 
@@ -60,17 +60,17 @@ def _cut(values: Any, scales: Any, digits: Any) -> int:
 
 @kernel("f8[::] f8[:] f8[:] f8[:] !f8[::]")
 def _sum_rows(values: Any, centres: Any, factors: Any, scales: Any, sums: Any) -> bool:
-    """Adding _WHOLE rounds a number and leaves it in the last bits, which add up as integers do."""
-    outside, zero = 0, np.float64(_WHOLE).view(np.int64)
+    """Adding WHOLE rounds a number and leaves it in the last bits, which add up as integers do."""
+    outside, zero = 0, np.float64(WHOLE).view(np.int64)
     for column in range(len(scales)):
         high = low = np.int64(0)
         own, centre, scale = values[column], centres[column], scales[column]
         for row in range(len(factors)):
             value = (own[row] - centre) * factors[row] * scale
             outside += not abs(value) <= 2.0 ** (2 * BITS - 1)
-            whole = np.float64(value + _WHOLE)
+            whole = np.float64(value + WHOLE)
             high += whole.view(np.int64) - zero
-            low += np.float64((value - (whole - _WHOLE)) * 2.0 ** (2 * BITS) + _WHOLE).view(np.int64) - zero
+            low += np.float64((value - (whole - WHOLE)) * 2.0 ** (2 * BITS) + WHOLE).view(np.int64) - zero
         sums[0, column], sums[1, column] = high, low
     return not outside
 

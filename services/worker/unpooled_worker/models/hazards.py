@@ -8,36 +8,39 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unpooled.exact.pool import Pool
+from unpooled_worker.aggregates.elementary import log
 from unpooled_worker.aggregates.products import ROW_DIGITS, Cutter, Exact, Sums, pooled
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.compiled import kernel
 
 from .algebra import bordered, units
 from .follow_up import FollowUp, SpellBlock
-from .kernels import add_linear, centred_times, exps, logs
+from .kernels import add_linear, centred_times, exps
 from .risk_sets import MAX_LIMBS
 
 _BLOCK = 4096
 _SUMS_AT_ONCE = 1 << 19  # of terms by time
 
 
-@kernel("i8[:] f8[:] f8[:] b1 !f8[::] !f8[:]")
-def _tied_sums(events: Any, at_risk: Any, ended: Any, efron: bool, sums: Any, sizes: Any) -> None:
+@kernel("i8[:] f8[:] f8[:] b1 !f8[::]")
+def _tied_sums(events: Any, at_risk: Any, ended: Any, efron: bool, sums: Any) -> None:
     """Means over a slot's events, of which the k-th of d sees the risk set less f = k / d of the events.
 
-    They are of 1 and f over that set's size, and of 1, f and f * f over its square.
+    They are of 1 and f over that set's size, of 1, f and f * f over its square, and of its logarithm.
     """
-    at = 0
     for slot in range(len(events)):
-        for k in range(events[slot]):
-            share = k / events[slot] if efron else 0.0
-            sizes[at] = size = at_risk[slot] - share * ended[slot]
-            one, at = 1 / (size * events[slot]), at + 1
-            sums[0, slot] += one
-            sums[1, slot] += one * share
-            sums[2, slot] += one / size
-            sums[3, slot] += one / size * share
-            sums[4, slot] += one / size * share * share
+        count, product, found = events[slot], 1.0, np.float64(0)
+        a = b = c = d = e = 0.0
+        for k in range(count):
+            share = k / count if efron else 0.0
+            size = at_risk[slot] - share * ended[slot]
+            one, product = 1 / size, product * size
+            a, b, c = a + one, b + one * share, c + one * one
+            d, e = d + one * one * share, e + one * one * share * share
+            if k == count - 1 or not 1e-200 < product < 1e200:  # one logarithm for many sizes
+                found, product = found + (log(product) if 0 < product < np.inf else np.nan), 1.0
+        for row, total in enumerate((a, b, c, d, e, found)):
+            sums[row, slot] = total / max(count, 1)
 
 
 class TermSums(NamedTuple):
@@ -121,12 +124,10 @@ class RiskSums:
             add_linear(block.terms, 0 * beta, beta, eta := block.offset.copy())
             risks.append((eta, exps(eta) * block.weights))
         first = self._sums([risk for _, risk in risks], slice(0, width), self._tied)
-        tied, sizes = np.zeros((5, len(sets.events))), np.empty(sets.events.sum())
-        _tied_sums(sets.events, first.at_risk[0], first.ended[0], self._efron, tied, sizes)
-        owners = np.repeat(np.arange(len(sets.events)), sets.events)
-        logarithms = np.bincount(owners, logs(sizes), len(sets.events)) / sets.events.clip(1)
+        tied = np.empty((6, len(sets.events)))
+        _tied_sums(sets.events, first.at_risk[0], first.ended[0], self._efron, tied)
         tied *= self.event_weights
-        return Hazards(risks, first, tied, logarithms * self.event_weights, sets.running(tied[0]))
+        return Hazards(risks, first, tied[:5], tied[5], sets.running(tied[0]))
 
     def _own_sums(
         self, hazards: Hazards, means: Floats | None, cut: Cutter, wide: Integers, sums: Any

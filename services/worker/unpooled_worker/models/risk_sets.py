@@ -11,6 +11,7 @@ import numpy as np
 from unpooled.exact.pool import Pool
 from unpooled_worker.aggregates.binned import LIMB_BITS, from_limbs
 from unpooled_worker.aggregates.distinct import distinct_values
+from unpooled_worker.aggregates.products import WHOLE
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.compiled import kernel
 
@@ -36,20 +37,22 @@ class Spells(NamedTuple):
 def _add_spells(
     terms: Any, factors: Any, entry: Any, cells: Any, late: bool, scale: float, sums: Any
 ) -> bool:
-    outside, rest = 0, np.empty(len(factors))
+    outside, rest, digits = 0, np.empty(len(factors)), np.empty(len(factors), np.int64)
+    zero = np.float64(WHOLE).view(np.int64)
     for term in range(sums.shape[1]):
         for row in range(len(factors)):
             rest[row] = terms[term, row] * factors[row] * scale
             outside += not abs(rest[row]) <= 1
         for limb in range(len(sums)):
             own = sums[limb, term]
-            for row in range(len(factors)):
+            for row in range(len(factors)):  # a loop of its own, which becomes vector code
                 shifted = rest[row] * (1 << LIMB_BITS)
-                whole = np.rint(shifted)
-                rest[row] = shifted - whole
-                own[cells[row]] += np.int64(whole)
-                if late:
-                    own[entry[row]] -= np.int64(whole)
+                whole = np.float64(shifted + WHOLE)
+                rest[row], digits[row] = shifted - (whole - WHOLE), whole.view(np.int64) - zero
+            for row in range(len(factors)):
+                own[np.uint64(cells[row])] += digits[row]
+            for row in range(len(factors) * late):
+                own[np.uint64(entry[row])] -= digits[row]
     return not outside
 
 
