@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from model_helpers import public, reference, unequal
 from scipy import stats
@@ -214,3 +215,21 @@ async def test_the_colon_trial_as_a_study(shared):
     assert adjusted["rx[Lev+5FU]"]["hazard_ratio"] == pytest.approx(np.exp(-0.322), abs=0.03)
     report = results.html()
     assert all(words in report for words in ("Number at risk", "Hazard ratio with its", "people: "))
+
+
+async def test_under_the_rules_a_rare_group_is_not_tested_and_people_are_counted(shared):
+    table = public(shared, "colon").query("etype == 2")
+    years = pd.concat(table[table.time > day].assign(start=day) for day in range(0, 3400, 365))
+    years = years.assign(stop=np.minimum(years.time, years.start + 365))
+    years = years.assign(
+        status=years.status * (years.stop == years.time),
+        odd=years.rx.mask(years.id == 1, "x"),
+        lone=(years.id == 1) * 1,
+    )
+    async with cluster(unequal(years, "id"), policy=TRUSTING, person="id") as running:
+        curves = await running.data.survival("Surv(start, stop, status) ~ odd", at=1825)
+        alone = await running.data.survival("Surv(start, stop, status) ~ lone", waive="rounding")
+        fit = await running.data.cox("Surv(start, stop, status) ~ lone + strata(@party)", concordance=True)
+    assert curves.log_rank["df"] == 2 and curves.log_rank["p_value"] == pytest.approx(0.003, abs=0.002)
+    assert column(curves, "Lev+5FU", "survival") == pytest.approx(0.634, abs=0.02)
+    assert "log_rank" in alone.withheld and "concordance" in fit.withheld

@@ -75,6 +75,8 @@ class ReleasedCurve:
             after = self.figures[:, known.searchsorted(times).clip(max=len(known) - 1)]
             between = np.array([np.interp(times, known, row) for row in values])
             between[0] = np.rint(between[0])
+            if len(known) > 1:  # nothing tells when the first step's events were
+                between[2:4, (times > known[0]) & (times < known[1])] = [[values[2, 1]], [values[3, 0]]]
             return after.following(between, before).withhold(
                 (times > known[-1]) | (times < known[0]), PAST_THE_END
             )

@@ -37,13 +37,12 @@ class Curves(Reply):
     follow_up: Figures | None = None  # its median
 
 
-@np.errstate(all="ignore")
 def _rates(found: Figures | None, request: Survival) -> Iterator[dict[str, Cell]]:
     """With the exact interval of a Poisson count."""
     for own in (found[:, at] for at in range(found.values.shape[1])) if found else ():
         (events, time), cells, tail = own.values / [1, request.per], own.cells(), (1 - request.confidence) / 2
         ends = special.gammaincinv(events, tail) if events else 0, special.gammaincinv(events + 1, 1 - tail)
-        rates = np.where(time > 0, np.array([events, *ends]) / time, np.nan).tolist()
+        rates = (np.array([events, *ends]) / (time or np.nan)).tolist()
         yield {"events": own.cells(int)[0], "person_time": following(float(time), cells[1])} | {
             key: following(rate, *cells)
             for key, rate in zip(("rate", "rate_ci_low", "rate_ci_high"), rates, strict=True)
@@ -129,7 +128,15 @@ class SurvivalCurves(Drawn):
         return Grid(["group", "time", *heads], rows, title, keys=2, **more)
 
     def _flat_grid(self) -> Grid:
-        return self._point_grid(self._at)
+        """Each point, with what holds for its group and for all."""
+        points, whole = (
+            self._point_grid(self._at),
+            {f"log_rank_{key}": cell for key, cell in self._test.items()},
+        )
+        whole |= {key: cell for key, cell in self._own.items() if key == "median_follow_up"}
+        more = {name: self._beside(name) | whole for name in self._groups}
+        rows = [[*row, *more[str(row[0])].values()] for row in points.rows]
+        return Grid([*points.heads, *next(iter(more.values()), ())], rows, keys=2)
 
     def _grids(self) -> list[Grid]:
         notes = [

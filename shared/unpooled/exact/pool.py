@@ -1,9 +1,11 @@
 """Sums over the parties. All that they combine goes through `Pool.sum`."""
 
 import hashlib
+import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from unpooled.exact.fixed import LIMB_BITS, Fixed, limb_range
+from unpooled.exact.turns import in_one_round, in_turns
 from unpooled.protocol.errors import AccessError, MismatchError
 from unpooled.protocol.messages import Model, Signed
 from unpooled.security.identity import Credentials
@@ -27,6 +30,10 @@ class Pool:
     def sum(self, integers: Array) -> Array:
         """The sum over the parties of int64 or unsigned integers. It must fit their type."""
         return integers
+
+    def together(self, *works: Callable[[], Any]) -> list[Any]:
+        """Each one's result, in no more rounds than the longest takes. None may depend on another."""
+        return [work() for work in works]
 
     def sum_wrapping(self, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """The sum modulo 2 ** 64, with no hint of how often it wrapped."""
@@ -142,9 +149,18 @@ class MaskedPool(Pool):
 
     def sum(self, integers: Array) -> Array:
         assert integers.dtype.kind == "u" or integers.dtype == np.int64
-        part, key = integers.ravel(), self.check_key if integers.size else bytes(32)
-        words = self.group.allreduce(self._masks.hide(part, key))
-        return self._masks.reveal(words, part, key).reshape(integers.shape)
+        return np.reshape(in_one_round(self._sums, [integers.ravel()])[0], integers.shape)
+
+    def _sums(self, parts: list[Array]) -> list[Array]:
+        key = self.check_key if any(part.size for part in parts) else bytes(32)
+        sent = [self._masks.hide(part, key) for part in parts]
+        words, start, sums = self.group.allreduce(np.concatenate(sent) if sent[1:] else sent[0]), 0, []
+        for part, own in zip(parts, sent, strict=True):
+            sums.append(self._masks.reveal(words[start : (start := start + len(own))], part, key))
+        return sums
+
+    def together(self, *works: Callable[[], Any]) -> list[Any]:
+        return in_turns(works, [self._shares, self._sums])
 
     def sum_wrapping(self, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
         limbs = np.zeros((3, words.size), np.int64)  # the third takes the second's random carries away
@@ -178,8 +194,16 @@ class MaskedPool(Pool):
 
     def share(self, data: bytes) -> list[bytes]:
         """Every party's bytes, which the tracker cannot read."""
-        masks = self._ready()
-        return [masks.unseal(rank, part) for rank, part in enumerate(self.group.allgather(masks.seal(data)))]
+        return list(in_one_round(self._shares, [data])[0])
+
+    def _shares(self, parts: list[bytes]) -> list[list[bytes]]:
+        masks, found = self._ready(), [list[bytes]() for _ in parts]
+        sent = masks.seal(b"".join(len(part).to_bytes(8) + part for part in parts))
+        for rank, sealed in enumerate(self.group.allgather(sent)):
+            theirs = io.BytesIO(masks.unseal(rank, sealed))
+            for each in found:
+                each.append(theirs.read(int.from_bytes(theirs.read(8))))
+        return found
 
     def _ready(self) -> Masks:
         if not self._masks.shared:

@@ -54,7 +54,8 @@ class Masks:
     """One rank's keys for one request. `transcript` binds them to the request and the roster."""
 
     def __init__(self, rank: int, own: X25519PrivateKey, keys: Sequence[bytes], transcript: bytes) -> None:
-        self._rank, self._transcript, self._round = rank, transcript, 0
+        self._rank, self._transcript = rank, transcript
+        self._hidden = self._revealed = 0  # parts are revealed in the order in which they were hidden
         try:
             self._pairs = {
                 other: _derive(own.exchange(X25519PublicKey.from_public_bytes(key)), transcript, 2)
@@ -82,19 +83,20 @@ class Masks:
         """What to send in place of a flat array of int64 or unsigned integers, whose sum fits that type."""
         size = _words_in(part)
         checked = size + FINGERPRINT_WORDS
-        words = np.zeros(checked + (0 if self.shared else _SEALED_KEY_WORDS * len(self._pairs)), np.uint64)
+        words = np.zeros(checked + (0 if self._hidden else _SEALED_KEY_WORDS * len(self._pairs)), np.uint64)
         words.view(part.dtype)[: len(part)] = part
         words[size:checked] = fingerprint(check_key, part, self._rank, len(self._pairs) + 1)
         if self._rank == 0:
-            if not self.shared:
+            if not self._hidden:
                 sealed = (
                     AESGCM(key).encrypt(bytes(12), self._secret, None) for _, key in self._pairs.values()
                 )
                 words[checked:] = np.frombuffer(b"".join(sealed), np.uint64)
             key = (self._shared or _derive(self._secret, self._transcript, 1))[0]
-            _apply(key, self._round, words[:checked], subtract=False, kept=self._streams)
+            _apply(key, self._hidden, words[:checked], subtract=False, kept=self._streams)
         for other, (key, _) in self._pairs.items():
-            _apply(key, self._round, words, other < self._rank, self._streams)
+            _apply(key, self._hidden, words, other < self._rank, self._streams)
+        self._hidden += 1
         return words
 
     def reveal(self, words: Words, part: NDArray[Any], check_key: bytes) -> NDArray[Any]:
@@ -106,8 +108,8 @@ class Masks:
                 sealed = words[checked:].reshape(-1, _SEALED_KEY_WORDS)[self._rank - 1]
                 self._secret = _open(self._pairs[0][1], bytes(12), sealed.tobytes())
             self._shared = _derive(self._secret, self._transcript, 4)
-        _apply(self._shared[0], self._round, words[:checked], subtract=True, kept=self._streams)
-        self._round += 1
+        _apply(self._shared[0], self._revealed, words[:checked], subtract=True, kept=self._streams)
+        self._revealed += 1
         total = words.view(part.dtype)[: len(part)]
         if not adds_up(check_key, total, words[size:checked], len(self._pairs) + 1):
             raise AccessError(_TAMPERED)

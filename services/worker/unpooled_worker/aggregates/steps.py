@@ -1,24 +1,24 @@
 """The pooled values of a column in order: each distinct one, or steps that hold enough rows each."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import LimitError
-from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
+from unpooled_worker.arrays import Flags, Floats, Integers, starts_of
 from unpooled_worker.hashing import hashed
+from unpooled_worker.pages import Page
 
-from .bins import count_below, filled
+from .bins import filled
 from .distinct import distinct_values
 from .levels import own_levels
 from .profile import Profile
-from .sorted_scan import flipped
+from .ranges import Measure, Ranges, measured, pooled_ranges
 
 MAX_VALUES = 10_000_000  # distinct ones, over all columns and parties
 MAX_STEPS = 100_000  # in a column
-_MOST_BITS = 4  # by which a round narrows a range
-_INFINITE_KEYS = flipped(np.array([-np.inf, np.inf]).view(np.int64))
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,46 @@ def centred_ranks(counts: Integers) -> Integers:
     return np.asarray(2 * starts_of(counts)[:-1] + counts - counts.sum())
 
 
+def searched_steps(pool: Pool, measure: Measure, totals: Integers, sizes: Integers) -> list[Steps]:
+    """For each run, with at least its size of the values in each."""
+    (runs, lows, highs), counts = pooled_ranges(pool, measure, totals, sizes)
+    starts, steps = runs.searchsorted(range(len(sizes) + 1)), []
+    for own, total, size in zip(map(slice, starts[:-1], starts[1:], strict=True), totals, sizes, strict=True):
+        below = starts_of(counts[own])[:-1]
+        kept = np.array([0, *filled(below, total, size)][: len(below)], np.int64)
+        last = np.array([lows[own], highs[own]])[:, np.append(kept, len(below))[1:] - 1]
+        steps.append(Steps(lows[own][kept], np.diff(below[kept], append=total), False, last))
+    return steps
+
+
+def steps_in_memory(pool: Pool, runs: list[Floats], least: int, most: int = MAX_STEPS) -> list[Steps]:
+    """Of values that are not NaN: about `most` steps or fewer, each of `least` or more."""
+    runs = [np.sort(values[values == values]) for values in runs]
+    totals = pool.sum(np.array([*map(len, runs)], np.int64))
+    return searched_steps(
+        pool, partial(measured, runs), totals, np.maximum(max(least, 1), -(-totals // most))
+    )
+
+
+def _page_ranges(page: Page, slots: Integers, ranges: Ranges) -> Floats:
+    return measured([page.values[begin:end] for begin, end in zip(*page.bounds(slots), strict=True)], ranges)
+
+
 def pooled_steps(profile: Profile, least: int) -> list[Steps]:
     """For each run of numbers: steps of `least` rows or more, or with 0 or 1 a step for each value."""
     if least <= 1:
         return _each_value(profile)
+
+    def measure(ranges: Ranges) -> Floats:
+        own = np.full((3, len(ranges.runs)), np.inf)
+        own[0] = profile.own_zeros[ranges.runs] * (ranges.lows == 0)
+        for part in profile.values.scan(_page_ranges, np.arange(len(profile.count)), ranges):
+            own[0] += part[0]
+            np.minimum(own[1:], part[1:], out=own[1:])
+        return own
+
     sizes = np.maximum(least, -(-profile.count // MAX_STEPS))
-    steps = []
-    for (lows, highs, below), total, size in zip(_ranges(profile, sizes), profile.count, sizes, strict=True):
-        kept = [0, *filled(below, total, size)][: len(lows)]
-        last = np.array([lows, highs])[:, np.array([*kept[1:], len(lows)][: len(kept)], np.int64) - 1]
-        steps.append(Steps(lows[kept], np.diff(below[kept], append=total), False, last))
+    steps = searched_steps(profile.pool, measure, profile.count, sizes)
     flags = _one_value_each(profile, steps).tolist()
     return [replace(its, exact=exact) for its, exact in zip(steps, flags, strict=True)]
 
@@ -75,50 +105,6 @@ def _each_value(profile: Profile) -> list[Steps]:
         Steps(values[part], counts[part], True, np.broadcast_to(values[part], (2, len(part))))
         for part in parts
     ]
-
-
-def _ranges(profile: Profile, sizes: Integers) -> list[tuple[Floats, Floats, Integers]]:
-    """For each run, where its ranges of values begin and end, and the rows below each.
-
-    A range is cut only while it could hold two steps, and into about as many pieces as it could hold. So
-    the pooled counts that the parties see are about as coarse as the steps.
-    """
-    every = np.arange(len(sizes))
-    runs, firsts, bits = every, np.full(len(sizes), -(1 << 63)), np.full(len(sizes), 64)
-    below, counts, stuck = 0 * every, profile.count, np.ones(len(sizes), np.bool_)
-    done = []
-    while True:
-        live = (counts >= 2 * sizes[runs]) & (bits > 0)
-        done.append(
-            np.array([runs, firsts, np.where(bits < 64, firsts + ((1 << bits) - 1), ~firsts), below])[
-                :, ~live & (counts > 0)
-            ]
-        )
-        if not live.any():
-            break
-        runs, firsts, bits, below, counts, stuck = (
-            part[live] for part in (runs, firsts, bits, below, counts, stuck)
-        )
-        # A range that its last cut left whole is probably one value, which takes all its bits to reach.
-        taken = np.where(stuck, _MOST_BITS, np.frexp(counts // sizes[runs])[1] - 1)
-        taken = np.minimum(taken.clip(max=_MOST_BITS), bits)
-        starts = starts_of(1 << taken)
-        whole = owners(starts)
-        runs, bits = runs[whole], (bits - taken)[whole]
-        firsts = firsts[whole] + (np.arange(len(whole)) - starts[whole] << bits)
-        ends = below + counts
-        below = np.concatenate(count_below(profile, np.split(_values(firsts), runs.searchsorted(every[1:]))))
-        upper = np.append(below[1:], 0)
-        upper[starts[1:] - 1] = ends
-        counts, stuck = upper - below, upper - below == counts[whole]
-    runs, firsts, lasts, below = np.hstack(done)
-    order = np.lexsort((below, runs))
-    parts = np.split(order, runs[order].searchsorted(every[1:]))
-    return [(_values(firsts[part]), _values(lasts[part]), below[part]) for part in parts]
-
-
-def _values(keys: Integers) -> Floats:
-    return flipped(keys.clip(*_INFINITE_KEYS)).view(np.float64)
 
 
 def _one_value_each(profile: Profile, steps: list[Steps]) -> Flags:

@@ -21,6 +21,7 @@ lazy from unpooled_worker.models.concordance import concordance
 lazy from unpooled_worker.models.proportional_hazards import proportional_hazards
 
 _MAX_POINTS = 100
+_ONE_STEP = "too few people have the event to tell early from late; waive pooled_values"
 _HAZARDS, _CURVE = "proportional hazards", "curve"
 
 
@@ -35,9 +36,12 @@ class _Further:
     def _timeline(self) -> Timeline:
         return Timeline(self._model.rows, self._model.variables.outcome, self._model.variables.times)
 
+    def _subjects(self, likelihood: PartialLikelihood) -> Subjects:
+        rows, event = likelihood.rows, likelihood.rows.spells.event.astype(np.int64)
+        return Subjects(0 * event, 0 * event, rows.times[0], rows.times[1], event).take(rows.weights > 0)
+
     def _life_table(self, likelihood: PartialLikelihood) -> LifeTable:
-        (start, stop), event = likelihood.rows.times, likelihood.rows.spells.event.astype(np.int64)
-        return self._timeline.life_table(Subjects(0 * event, 0 * event, start, stop, event))
+        return self._timeline.life_table(self._subjects(likelihood))
 
     def _hazards(self, likelihood: PartialLikelihood) -> list[Figure]:
         design, table, times = likelihood.design, self._life_table(likelihood), likelihood.rows.sets.times
@@ -60,7 +64,7 @@ class _Further:
 
     def _curve_times(self, likelihood: PartialLikelihood) -> Floats:
         if self._timeline.least > 1:
-            return np.union1d(0, thinned(self._timeline.steps.ends, _MAX_POINTS))
+            return np.union1d(0, thinned(self._timeline.steps(self._subjects(likelihood)).ends, _MAX_POINTS))
         table, asked = self._life_table(likelihood), np.array(self._request.at, float)
         times, last = table.sets.times[table.counts.events[0] > 0], table.sets.times[-2]
         return np.union1d(thinned(times, _MAX_POINTS), [*asked[asked <= last], last])
@@ -69,10 +73,13 @@ class _Further:
         design, self._times, figures = likelihood.design, self._curve_times(likelihood), []
         coding = design.codings[variable]
         for code in coding.present:
-            values, errors = adjusted_curve(likelihood, fit, variable, code, self._times)
+            (values, errors), events = adjusted_curve(likelihood, fit, variable, code, self._times)
+            few, share = 1 if events < self._timeline.least else None, 2 / max(events, 1) ** 0.5
             own, name = design.standing_for(variable, code), coding.label(code)
             both = zip([*values, *errors], [*errors, *errors / 4], strict=True)
-            figures += [Figure(_CURVE, name, value, error, own) for value, error in both]
+            figures += [
+                Figure(_CURVE, name, value, error, own, few, move=error * share) for value, error in both
+            ]
         return figures
 
     @np.errstate(all="ignore")
@@ -93,7 +100,8 @@ class _Further:
         limits, values = self._model.table.limits, fitted.values
         kinds, names = np.array(fitted.scalars).T
         inexact = (kinds == _HAZARDS) & (limits.step_people > 1) | (kinds == _CURVE) & (limits.min_people > 1)
-        values, curves = values.round(inexact, values.values), {}
+        values = values.round(inexact, values.values)
+        values, curves = values.withhold(inexact & np.isnan(values.values), _ONE_STEP), {}
         for name in dict.fromkeys(names[kinds == _CURVE].tolist()):
             own = values[(kinds == _CURVE) & (names == name)].reshape(2, -1)
             own = own[[0, 0, 1]].following([np.nan * self._times, *own.values])  # nobody is counted at risk

@@ -8,7 +8,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import ArrayLike
 
 from unpooled.protocol.figures import Figures
-from unpooled_worker.arrays import Flags, Floats, Integers
+from unpooled_worker.aggregates.round_numbers import ROUND_STEPS, multiples, step_place
+from unpooled_worker.arrays import Flags, Floats
 
 from .history import History
 from .policy import Rules
@@ -20,9 +21,6 @@ NEAREST = 0.5  # the draw that rounds to the nearest step
 # A value within so much of a step always goes to that step. So whatever is shown, the value could be a
 # fifth of a step higher or lower, which for a count is one person.
 _SLACK = 0.2
-_POWERS, _UNITS = np.arange(-300, 301).repeat(3), np.tile([1, 2, 5], 601)
-_STEPS = np.array([float(f"{unit}e{power}") for unit, power in zip(_UNITS, _POWERS, strict=True)])
-_TENS = np.array([float(f"1e{abs(power)}") for power in _POWERS])
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,14 @@ class Guard:
         """To the step for these errors and moves. One past `widest` leaves nothing."""
         values = figures.values
         least = np.broadcast_to(_least_step(errors, moves), values.shape)
-        at = _place(least)
+        at = step_place(least)
         # The exact value stands for the people behind it, and its first digits do so in any order of adding.
         mantissas, exponents = np.frexp(np.nan_to_num(values))
         draws = self.draws(np.rint(np.ldexp(mantissas, 24)), exponents - np.int64(1 << 32))
-        units = whole_steps(values / _STEPS[at], draws) * _UNITS[at]
-        rounded = np.where(_POWERS[at] < 0, units / _TENS[at], units * _TENS[at]) + 0.0
+        rounded = multiples(whole_steps(values / ROUND_STEPS[at], draws), at)
         moved = np.isfinite(values) & (least != 0)
         figures = figures.round(flags, np.where(moved, rounded, values))
-        return figures.withhold(flags & moved & ~(_STEPS[at] <= widest), self.too_few)
+        return figures.withhold(flags & moved & ~(ROUND_STEPS[at] <= widest), self.too_few)
 
 
 def _least_step(errors: Any, moves: Any) -> Floats:
@@ -69,12 +66,8 @@ def _least_step(errors: Any, moves: Any) -> Floats:
     return np.asarray(np.fmax(errors / 6.25, moves))
 
 
-def _place(least: Floats) -> Integers:
-    return np.asarray(_STEPS.searchsorted(least).clip(max=len(_STEPS) - 1))
-
-
 def step_for(errors: Any, moves: Any) -> Floats:
-    return np.asarray(_STEPS[_place(_least_step(errors, moves))])
+    return np.asarray(ROUND_STEPS[step_place(_least_step(errors, moves))])
 
 
 def whole_steps(steps: Floats, draws: Floats | float) -> Floats:

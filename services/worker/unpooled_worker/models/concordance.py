@@ -67,11 +67,8 @@ def _pairs(every: Integers, own: Integers) -> Floats:
 def concordance(model: PartialLikelihood) -> tuple[float, float]:
     """Unless the party is a stratum, the parties pool their counts at each time and risk."""
     rows, table, (entry, exit_, event) = model.rows, model.design.rows.table, model.rows.spells
-    risks, weights = (
-        np.concatenate([np.zeros(0), *parts])
-        for parts in ((eta for eta, _ in model.fitted.point.hazards.risks), (b.weights for b in rows.blocks))
-    )
-    whole = np.rint(weights * 2.0**_WEIGHT_BITS).astype(np.int64)
+    risks = np.concatenate([np.zeros(0), *(eta for eta, _ in model.fitted.point.hazards.risks)])
+    whole = np.rint(rows.weights * 2.0**_WEIGHT_BITS).astype(np.int64)
     every = own = np.array([2 * entry + 1, 2 * exit_ + ~event, (risks + 0.0).view(np.int64), whole])
     if not rows.by_party:
         # Of the starts and the weights, only what differs between rows is sent.

@@ -306,7 +306,11 @@ class _Estimation:
             Figure("rows", name, rows, 0, people=int(self._support.people[at]))
             for name, (rows, at) in asked.counts.items()
         ]
-        scalars += asked.further(self._first, found[0].fit) if asked.further and found else []
+        scalars += (
+            asked.further(self._first, found[0].fit)
+            if asked.further and found and self._shown[1:].any()
+            else []
+        )
         for name, places in asked.tests.items():
             places = [at for at in places if self._shown[at] and not lost[at]] if asked.alike else places
             statistic = np.nan
@@ -355,7 +359,10 @@ class _Estimation:
                 "groups": _COUNT_STEP * bool(model.clusters and model.clusters.count >= least),
             }
             return np.array(own), np.array(
-                [pull_on(s) if s.df is not None else known.get(s.kind, s.error * largest) for s in scalars]
+                [
+                    pull_on(s) if s.df is not None else known.get(s.kind, s.move or s.error * largest)
+                    for s in scalars
+                ]
             )
 
         coefficients = [design.names.index(name) for kind, name in self._names if kind == "coefficient"]

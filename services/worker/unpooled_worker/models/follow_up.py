@@ -127,6 +127,10 @@ class FollowUp:
         return type(self.sets.pool) is Pool
 
     @property
+    def weights(self) -> Floats:
+        return np.concatenate([np.zeros(0), *(block.weights for block in self.blocks)])
+
+    @property
     def spells(self) -> Spells:
         none = Spells(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.bool_))
         return Spells(*map(np.concatenate, zip(none, *(block.spells for block in self.blocks), strict=True)))

@@ -10,13 +10,12 @@ from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import LimitError
 from unpooled_worker.aggregates.binned import binned_limbs, from_limbs, pooled_tops
 from unpooled_worker.aggregates.products import pooled_floats
-from unpooled_worker.arrays import Floats, Integers
+from unpooled_worker.arrays import Flags, Floats, Integers
 
-from .hazards import blocks_of
 from .risk_sets import RiskSets
 from .robust import Meat
 
-_MAX_CELLS = 20_000_000
+_MAX_CELLS, _BLOCK = 20_000_000, 4096
 
 
 class Subjects(NamedTuple):
@@ -28,6 +27,10 @@ class Subjects(NamedTuple):
     stop: Floats
     cause: Integers  # 0 if the row is censored
     weight: Floats | None = None
+    person: Integers | None = None  # in ascending order, if anyone has several rows
+
+    def take(self, chosen: Flags) -> Subjects:
+        return Subjects(*(None if part is None else part[chosen] for part in self))  # type: ignore[arg-type]
 
 
 class SlotSums(NamedTuple):
@@ -111,7 +114,8 @@ class LifeTable:
         running = np.cumsum(hazard * inverse, axis=1)  # Greenwood's sum
         error = survival * np.sqrt(running if self.rows.weight is None else self._robust(running, inverse))
         before = np.insert(survival[:, :-1], 0, 1, axis=1)
-        return np.array([survival, error, *np.cumsum(before * sums.exits[1:] / at_risk, axis=-1)])
+        found = np.array([survival, error, *np.cumsum(before * sums.exits[1:] / at_risk, axis=-1)])
+        return np.where(sums.at_risk.any(axis=1)[:, None], found, np.nan)
 
     def _robust(self, running: Floats, inverse: Floats) -> Floats:
         """The variance of the curve's logarithm, by the infinitesimal jackknife."""
@@ -144,17 +148,24 @@ class LifeTable:
         )
 
     def _robust_covariance(self, pool: Pool, shares: Floats, hazard: Floats, weight: Floats) -> Floats:
-        """As in the robust score test of a Cox model."""
+        """As in the robust score test of a Cox model, with each person as a cluster."""
         (entry, exit_), rows = self._slots, self.rows
         running, shared = self.sets.running(hazard), self.sets.running(shares * hazard)
-        top = pooled_tops(pool, weight[None] * (2 + 2 * running.max()))
+        firsts = np.flatnonzero(
+            np.diff(np.arange(len(weight)) if rows.person is None else rows.person, prepend=-1)
+        )
+        top = pooled_tops(pool, np.add.reduceat(weight, firsts)[None] * (2 + 2 * running.max()))
         meat = Meat(top.repeat(self.groups) + 1, np.ones(self.groups))
 
-        def residuals(own: Integers) -> Floats:
+        def residuals(starts: Integers, stop: int) -> Floats:
+            own = np.arange(starts[0], stop)
             since, until, event = entry[own], exit_[own], rows.cause[own] > 0
             found = shared[:, until] - shared[:, since] - event * shares[:, until]
             found[rows.group[own], np.arange(len(own))] += event - (running[until] - running[since])
-            return np.asarray(found * weight[own])
+            return np.add.reduceat(found * weight[own], starts - starts[0], axis=1)
 
-        blocks = (residuals(own[0]) for own in blocks_of(np.arange(len(weight))[None]))  # type: ignore[arg-type]
+        ends = [*firsts[_BLOCK::_BLOCK], len(weight)]
+        blocks = (
+            residuals(firsts[at : at + _BLOCK], ends[at // _BLOCK]) for at in range(0, len(firsts), _BLOCK)
+        )
         return meat.pooled([meat.squares(blocks)], pool).astype(float)

@@ -36,6 +36,7 @@ class Figure(NamedTuple):
     rests_on: Flags | None = None  # these coefficients; or else all the rows
     people: int | None = None  # if they are known better
     df: int | None = None  # of a test
+    move: float | None = None  # by one person, if the terms' moves do not tell
 
 
 # For the terms and then for the scalars: how far one person moves each. It may take a round.
@@ -125,7 +126,7 @@ class PooledModel:
             ("coefficient", name)
             for name in (
                 *[INTERCEPT] * (not self.formula.times),
-                *(v.name for v in self.variables.predictors),
+                *(v.name for at, v in enumerate(self.variables.predictors) if at not in self.formula.strata),
             )
         ]
         estimates, values = (

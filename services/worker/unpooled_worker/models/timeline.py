@@ -1,14 +1,13 @@
 """The times at which the parties count who is at risk: each distinct one, or steps with enough events."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from unpooled.analyses.curves import thinned
 from unpooled.exact.pool import Pool
-from unpooled_worker.aggregates.steps import Steps, pooled_steps
+from unpooled_worker.aggregates.steps import Steps, steps_in_memory
 from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.tables.coding import Coder, slot_of, stated_factors
 from unpooled_worker.tables.rows import Rows
@@ -32,7 +31,7 @@ class EventSteps(NamedTuple):
     @classmethod
     def of(cls, events: Steps, stops: Steps) -> Self:
         """The last one has an end only if many rows leave together, as at the close of a study."""
-        (firsts, ends), (first, close) = rounded_times(events.last), rounded_times(stops.last[:, -1])
+        (firsts, ends), (first, close) = events.last.copy(), stops.last[:, -1]
         tied, lows = firsts == ends, events.lows.clip(0)
         ends[-1] = ends[-1] if tied[-1] else close if first == close else lows[-1] * 1.001
         middles = np.where(tied, ends, rounded_times((lows + ends) / 2))
@@ -43,30 +42,35 @@ class EventSteps(NamedTuple):
             np.append(ends[shown], closing),
             np.append(tied[shown], [False] * len(closing)) > 0,
             middles,
-            rounded_times(thinned(stops.lows[1:], _MARKS)),
+            thinned(stops.lows[1:], _MARKS),
         )
 
     def gathered(self, rows: Subjects) -> Subjects:
         """With the events at their steps' middles."""
-        middles = self.middles[(self.lows.searchsorted(rows.stop * (1 + 1e-11), "right") - 1).clip(0)]
+        middles = self.middles[(self.lows.searchsorted(rows.stop, "right") - 1).clip(0)]
         stop = np.where(rows.cause > 0, middles, rows.stop)
         return rows._replace(start=np.minimum(rows.start, np.nextafter(stop, -np.inf)), stop=stop)
 
 
 class Timeline:
     def __init__(self, rows: Rows, outcome: ModelVariable, times: list[ModelVariable]) -> None:
-        self._rows, self._outcome, self._times, limits = rows, outcome, times, rows.table.limits
-        # More rows than one person too few can have.
-        self.least = rows.most_rows(limits.min_people - 1) + 1 if limits.min_people > 1 else 1
-        self.stepped = limits.step_people > 1
+        self._rows, self._times, limits = rows, times, rows.table.limits
+        self.stepped, self._events = limits.step_people > 1, rows
+        if limits.min_people > 1 and rows.table.agreed.repeats:
+            coder = stated_factors(rows.table, [outcome.term])[0].coder if outcome.term.is_event else None
+            self._events = rows.having(
+                slot_of(rows.slots, outcome.column), coder or Coder.cutting([0.5]), np.zeros(0, np.int64)
+            )
+        self.least = self._events.enough(limits.min_people)  # events
+        # With a start, a person's rows follow one another, so that one at a time is at risk.
+        self.at_risk = self._events if len(times) > 1 else rows
+        self._steps: EventSteps | None = None
 
-    @cached_property
-    def steps(self) -> EventSteps:
-        rows, outcome, time = self._rows, self._outcome, np.array([self._times[-1].column])
-        coder = stated_factors(rows.table, [outcome.term])[0].coder if outcome.term.is_event else None
-        events = rows.having(slot_of(rows.slots, outcome.column), coder or Coder.cutting([0.5]), time)
-        profiles = (its.profile(its.values(time, once=True), 0) for its in (events, rows))
-        return EventSteps.of(*(pooled_steps(profile, self.least)[0] for profile in profiles))
+    def steps(self, rows: Subjects) -> EventSteps:
+        """Of all the rows, which are searched only once."""
+        runs = [rows.stop[rows.cause > 0], rows.stop]
+        self._steps = self._steps or EventSteps.of(*steps_in_memory(self._rows.table.pool, runs, self.least))
+        return self._steps
 
     def life_table(
         self, rows: Subjects, groups: int = 1, causes: int = 1, strata: int = 1, by_party: bool = False
@@ -74,11 +78,11 @@ class Timeline:
         """Under rules it has a slot for each time at which a curve may be shown."""
         table, late = self._rows.table, len(self._times) > 1
         pool, codes = Pool() if by_party else table.pool, np.zeros(1, np.int64)
-        shown = np.append(self.steps.ends, self.steps.marks) if self.least > 1 else np.zeros(0)
+        shown = np.append(self.steps(rows).ends, self.steps(rows).marks) if self.least > 1 else np.zeros(0)
         if self.stepped and not by_party:
             if strata > 1:
                 codes = np.flatnonzero(pool.any(np.bincount(rows.stratum, minlength=strata) > 0))
-            times, rows = np.append(self.steps.middles, shown), self.steps.gathered(rows)
+            times, rows = np.append(self.steps(rows).middles, shown), self.steps(rows).gathered(rows)
             slots: tuple[Integers, Floats] = np.repeat(codes, len(times)), np.tile(times, len(codes))
             sets = replace(RiskSets.of(Pool(), *slots, 0, late), pool=pool)
         else:

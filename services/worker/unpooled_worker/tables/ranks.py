@@ -28,7 +28,7 @@ def steps_of(rows: Rows, values: ColumnValues) -> list[Steps]:
     """Within the table's limits. A step has more rows than one person too few can have."""
     people = rows.table.limits.step_people
     profile = Profile(values, rows.table.pool, 0, np.zeros(values.width, np.int64))
-    return pooled_steps(profile, rows.most_rows(people - 1) + 1 if people > 1 else 0)
+    return pooled_steps(profile, rows.enough(people))
 
 
 def _squares(counts: Integers, ranks: Integers) -> float:

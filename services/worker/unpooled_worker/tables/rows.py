@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from unpooled.protocol.errors import LimitError
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.summary import MISSING, Summary
 from unpooled_worker.aggregates.values import ColumnValues, SortedPages
-from unpooled_worker.arrays import Arrays, Flags, Integers, starts_of
+from unpooled_worker.arrays import Arrays, Flags, Floats, Integers, starts_of
 from unpooled_worker.pages import COLUMNS, SORTED, Kind, Page, Watch, sort_runs
 from unpooled_worker.storage.row_store import RowStore as RowStore
 from unpooled_worker.storage.scratch import scratch
@@ -30,9 +31,14 @@ _SIZES = np.unique(np.ceil(1.2 ** np.arange(130)).astype(np.int64))
 class _Filter:
     conditions: list[tuple[int, Coder]]  # each with its slot; 1 is the code for "yes"
     complete: list[int]  # a row needs a value in these slots
+    flags: Flags | None = None  # for each of this party's rows
 
     def kept(self, page: Page) -> Flags:
-        kept = np.ones(page.rows, np.bool_)
+        kept = (
+            np.ones(page.rows, np.bool_)
+            if self.flags is None
+            else self.flags[page.first_row :][: page.rows].copy()
+        )
         for slot, coder in self.conditions:
             kept &= coder.of(page.column(slot)) == 1
         for slot in self.complete:
@@ -85,6 +91,9 @@ class Rows:
         """Those with the code 1."""
         return replace(self._kept(_Filter([(slot, coder)], []), columns), filtered=True)
 
+    def only(self, kept: Flags, columns: Integers) -> Self:
+        return replace(self._kept(_Filter([], [], kept), columns), filtered=True)
+
     def _kept(self, wanted: _Filter, columns: Integers) -> Self:
         counts = {first_row: count for first_row, count in self.map(wanted.count) if count}
         *firsts, own = starts_of(np.array([*counts.values()], np.int64)).tolist()
@@ -128,6 +137,10 @@ class Rows:
         counts = np.diff(np.minimum(starts_of(self._people_by_size[::-1]), people))
         return max(int(counts @ _SIZES[::-1]), people)
 
+    def enough(self, people: int) -> int:
+        """So many rows are of at least so many people."""
+        return self.most_rows(people - 1) + 1 if people > 1 else 1
+
     def fewest_people(self, rows: Integers) -> Integers:
         """So many rows are of no fewer people."""
         return -(-rows // self.most_rows())
@@ -147,6 +160,16 @@ class Rows:
     ) -> Iterator[T]:
         """`function(page, *arguments)` for each page, in row order. It must be one that Dask can send."""
         return self.pages.map(kind, function, *arguments, watch=self.watch, light=light)
+
+    def read(self, columns: Sequence[tuple[int, Coder | None]]) -> Floats:
+        """These columns in memory, each as it is or as its codes."""
+        if 24 * self.own * len(columns) > self.pages.engine.memory_limit:
+            raise LimitError(
+                f"{self.table.party}: this analysis holds {len(columns)} columns in memory, and they pass "
+                "FEDERATED_MEMORY_LIMIT; take fewer, or have it raised"
+            )
+        pages = self.map(_page_values, [(slot_of(self.slots, column), coder) for column, coder in columns])
+        return np.hstack([np.zeros((len(columns), 0)), *pages])
 
     def summary(self, columns: Integers) -> Summary:
         """This party's own."""
@@ -189,6 +212,11 @@ class Rows:
             stores.append(whole.stores[0]._replace(slots=np.append(np.full(len(runs), ABSENT), slots)))
         rows = np.outer([*own, self.own][: parts + overall], slots != ABSENT).ravel().astype(np.int64)
         return replace(whole, stores=stores, rows=rows, text=np.tile(whole.text, parts + overall))
+
+
+def _page_values(page: Page, slots: list[tuple[int, Coder | None]]) -> Floats:
+    found = [coder.of(page.column(slot)) if coder else page.column(slot) for slot, coder in slots]
+    return np.array(found, float).reshape(len(slots), page.rows)
 
 
 def _person_sizes(page: Page) -> Integers:
