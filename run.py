@@ -12,6 +12,7 @@ HOME = ROOT / ".venv"
 PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # The last XGBoost that trains as a federated client. Its own requirements would bring a GPU library.
 PEER = ["--no-deps", "xgboost==3.2.0"]
+OTHER_PEERS = ["2.1.4", "3.0.5", "3.4.1"]  # which must predict alike from our models
 
 
 def install(extras: str) -> None:
@@ -26,6 +27,9 @@ def install(extras: str) -> None:
     subprocess.run([*pip, "-c", "constraints.txt", "-e", f".{extras}"], cwd=ROOT, check=True)
     if extras and sys.platform == "linux":
         subprocess.run([*pip, *PEER], check=True)
+        for version in OTHER_PEERS:
+            target = ["--no-deps", "--upgrade", "--target", HOME / "xgboost" / version]
+            subprocess.run([*pip, *target, f"xgboost-cpu=={version}"], check=True)
     done.touch()
 
 

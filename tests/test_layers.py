@@ -74,7 +74,14 @@ def test_a_reply_has_no_number_outside_its_figures_but_labels_and_places():
     places = {"Ensemble.numbers", "Ensemble.sets", "Ensemble.width", "LevelCounts.cells", "Summaries.places"}
     found = {name for kind in KINDS for name in numeric(analysis(kind).request.reply)}
     assert found == labels | places | {
+        "Binned.labels",
+        "Binned.places",
         "Curves.df",
+        "Ensemble.chosen",
+        "Explained.categories",
+        "Term.edges",
+        "Term.levels",
+        "Term.range",
         "Ensemble.resumed",
         "Fitted.iterations",
         "Fitted.parameters",

@@ -22,7 +22,6 @@ from unpooled.protocol.errors import (
 )
 lazy import unpooled.sync as sync
 lazy from unpooled.analyses.balance import GroupBalance
-lazy from unpooled.analyses.boost import BoostedTrees
 lazy from unpooled.analyses.covariance import Matrix
 lazy from unpooled.analyses.crosstab import CrossTable
 lazy from unpooled.analyses.describe import Description
@@ -32,12 +31,14 @@ lazy from unpooled.analyses.histogram import Histograms
 lazy from unpooled.analyses.regression import Regression
 lazy from unpooled.analyses.report import Report
 lazy from unpooled.analyses.table1 import Table1
+lazy from unpooled.analyses.trees import BoostedTrees
 lazy from unpooled.analyses.values import Values
 lazy from unpooled.client.communicator import Communicator, communicator
 lazy from unpooled.client.dataset import Dataset
 lazy from unpooled.client.federation import Federation, connect
 lazy from unpooled.client.local import local
 lazy from unpooled.protocol.terms import PARTY, Bins, Event, Range
+lazy from unpooled.scoring.files import load_model
 lazy from unpooled.study.file import Study
 lazy from unpooled.study.results import StudyResults
 
@@ -83,6 +84,7 @@ __all__ = [
     "Values",
     "communicator",
     "connect",
+    "load_model",
     "local",
     "sync",
 ]

@@ -63,6 +63,8 @@ class Blocking:
         return method
 
     def _wrapped(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._wrapped, value))
         if isinstance(value, federation.Federation):
             return BlockingFederation(value, self._session)
         return Blocking(value, self._session) if isinstance(value, Dataset | Studies) else value

@@ -1,34 +1,21 @@
 """The models against real XGBoost: as their reader, and as a trainer on the pooled rows."""
 
-import json
-import os
-import subprocess
-
 import numpy as np
 import pandas as pd
 import pytest
 from boost_helpers import FEATURES, LABELS, dealt, margins, matrix, peer, pooled, score, skewed, table
 
 from cluster import cluster
-from unpooled import LimitError
+from unpooled import LimitError, load_model
 from unpooled_worker.analyses.boost.cuts import CutFinder
 
 __all__ = ["margins"]
 METRICS = {
     "reg:squarederror": ["rmse"],
-    "binary:logistic": ["auc", "rmse", "logloss"],
+    "binary:logistic": ["auc", "aucpr", "rmse", "logloss"],
     "multi:softprob": ["mlogloss"],
     "count:poisson": ["rmse", "poisson-nloglik"],
 }
-_OTHER_XGBOOST = """
-import json, sys, numpy, xgboost
-booster, values = xgboost.Booster(model_file=sys.argv[1]), numpy.load(sys.argv[2])
-data = xgboost.DMatrix(
-    values, feature_names=booster.feature_names, feature_types=booster.feature_types, enable_categorical=True
-)
-shap = booster.predict(data, pred_contribs=True).sum(axis=-1)
-print(json.dumps([booster.predict(data, output_margin=True).tolist(), shap.tolist()]))
-"""
 
 
 @pytest.mark.parametrize("method", ["hist", "approx"])
@@ -48,6 +35,10 @@ async def test_xgboost_predicts_explains_and_measures_as_the_trainer_does(
     for dataset, frame in enumerate(map(pd.concat, shards.values())):
         data = matrix(frame, model, frame[label])
         np.testing.assert_allclose(booster.predict(data, output_margin=True), margins(dataset), 0, 1e-6)
+    predicted = booster.predict(data)
+    for own in (model, load_model(tmp_path / "model.json")):
+        np.testing.assert_allclose(own.predict(frame), predicted, 1e-6)
+        assert own.scorer.id == model.scorer.id
     shap = booster.predict(data, pred_contribs=True)
     np.testing.assert_allclose(shap.sum(axis=-1), margins(1), 1e-5, 1e-5)
     for metric, values in model.history.items():
@@ -55,20 +46,6 @@ async def test_xgboost_predicts_explains_and_measures_as_the_trainer_does(
     for kind in ("weight", "gain", "cover", "total_gain", "total_cover"):
         assert model.importance(kind) == pytest.approx(booster.get_score(importance_type=kind), 1e-5)
     assert model.to_pandas()["splits"].to_dict() == booster.get_score(importance_type="weight")
-
-    # Such as a later release, which may need a later Python.
-    values = frame[FEATURES].assign(
-        **{
-            name: frame[name].map({v: i for i, v in enumerate(levels)})
-            for name, levels in model.categories.items()
-        }
-    )
-    if python := os.environ.get("OTHER_XGBOOST_PYTHON"):
-        np.save(tmp_path / "values.npy", values.to_numpy(float))
-        command = [python, "-c", _OTHER_XGBOOST, tmp_path / "model.json", tmp_path / "values.npy"]
-        predicted, explained = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        np.testing.assert_allclose(predicted, margins(1), 0, 1e-6)
-        np.testing.assert_allclose(explained, margins(1), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,10 +20,13 @@ from unpooled.security.identity import Credentials
 from unpooled.settings import ClientSettings
 from unpooled.transport.dial import dial
 from unpooled.transport.link import Link
+from unpooled_worker.disclosure.state import PartyState
 from unpooled_worker.service import audit
 from unpooled_worker.service.kinds import KINDS
+from unpooled_worker.service.model_store import ModelStore
 
 # What each kind of request needs. A new kind fails these tests until it is here.
+MODEL = unpooled.load_model(Path(__file__).parents[1] / "stored" / "version_1" / "model-reg.json")
 SAMPLES = {
     "schema": {},
     "aggregate": {"statistic": "sum"},
@@ -45,6 +49,10 @@ SAMPLES = {
     "subgroups": {"formula": "x ~ y", "by": "g"},
     "meta": {"formula": "x ~ y"},
     "boost": {"label": "y", "trees": 1},
+    "scorecard": {"outcome": "y"},
+    "evaluate": {"score": "x", "outcome": "y"},
+    "stability": {"baseline": "data"},
+    "explain": {"model": MODEL.id},
 }
 
 
@@ -68,6 +76,8 @@ def credentials(running, member="analyst"):
 
 async def send(running, signed):
     """As any client might, not only our SDK."""
+    for settings in running.settings:
+        ModelStore(PartyState(settings.audit_path, settings.party).folder / "models").keep(MODEL)
     line = await dial(
         ClientSettings.load(server_address=running.address, **running.members.get("analyst", {}))
     )

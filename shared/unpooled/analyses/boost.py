@@ -1,130 +1,62 @@
-"""Boosted trees, as the analyst asks for them and gets them back."""
+"""Boosted trees, as the analyst asks for them."""
 
-import json
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from itertools import product
+from math import prod
+from typing import Annotated, Any, ClassVar, Literal, Self, cast, get_args
 
-import numpy as np
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
-from unpooled.analyses.summaries import sizes_of
-from unpooled.analyses.xgboost_json import NODE_FIELDS, Ensemble, xgboost_model
-from unpooled.protocol.errors import UsageError
-from unpooled.protocol.figures import Cell, marks_of, value_of
-from unpooled.protocol.messages import Name
+from unpooled.analyses.trees import BoostedTrees, Ensemble
 from unpooled.protocol.replies import Answered
-from unpooled.protocol.requests import Columns, Nominal, Request, Spelling, held_as, names_of
-from unpooled.protocol.terms import ColumnName
-from unpooled.render.grid import Grid, rows_from
-from unpooled.render.result import Result
+from unpooled.protocol.requests import (
+    Columns,
+    Gain,
+    ModelName,
+    Nominal,
+    OneVariable,
+    OtherTable,
+    Request,
+    Spelling,
+    held_as,
+    names_of,
+)
+from unpooled.protocol.spellings import names
+from unpooled.protocol.terms import ColumnName, Term
 
 MAX_CLASSES = 1000
-Importance = Literal["gain", "weight", "cover", "total_gain", "total_cover"]
 Objective = Literal["reg:squarederror", "binary:logistic", "multi:softprob", "multi:softmax", "count:poisson"]
-Metric = Literal["rmse", "logloss", "auc", "mlogloss", "poisson-nloglik"]
+Metric = Literal["rmse", "logloss", "auc", "aucpr", "mlogloss", "poisson-nloglik"]
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(gt=0, le=1)]
 _METRICS: dict[str, tuple[Metric, ...]] = {
     "reg": ("rmse",),
-    "binary": ("logloss", "auc", "rmse"),
+    "binary": ("logloss", "auc", "aucpr", "rmse"),
     "multi": ("mlogloss",),
     "count": ("poisson-nloglik", "rmse"),
 }
-_MAX_ROUNDS_SHOWN, _MAX_FEATURES_SHOWN = 10, 20
+MAX_CANDIDATES = 200
+Directions = Annotated[
+    Mapping[str, int] | None,
+    held_as(dict[ColumnName, Annotated[int, Field(ge=-1, le=1)]], lambda given: given or {}),
+    Spelling("pairs"),
+    Field(description="COLUMN=1 for a prediction that never falls as it rises, or COLUMN=-1."),
+]
+Searchable = Literal[
+    "trees", "max_depth", "learning_rate", "reg_lambda", "reg_alpha", "gamma", "min_child_weight",
+    "max_delta_step", "subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode",
+]  # fmt: skip
 
 
-class BoostedTrees(Result):
-    """A trained model. A category's code, and a class's, is its place in `categories` or `classes`."""
+def _listed(given: Any) -> Any:
+    return names(given) if isinstance(given, str) else given if hasattr(given, "__iter__") else [given]
 
-    def __init__(self, request: Boost, answer: Answered[Ensemble]) -> None:
-        self._request, self._reply = request, (reply := answer.reply)
-        self._nodes, self._sizes = reply.nodes.values, sizes_of(reply.rows, reply.people)
-        self._rows = self._sizes["rows"]
-        self.people = value_of(self._sizes.get("people", self._rows))
-        self.rows, self.parties, self.features = value_of(self._rows), answer.parties, reply.features
-        self.categories, self.classes, self.withheld = reply.categories, reply.classes, reply.withheld
-        self.rounded = marks_of(("base_score", cell) for cell in reply.base_score.cells())["rounded"]
-        self.history = dict(zip(request.metrics, reply.history.values.T.tolist(), strict=True))  # by round
-        self.resumed = reply.resumed  # rounds that were finished before a party was lost
-        leaves = int((self._nodes[:, 0] < 0).sum())
-        self.trees = (2 * leaves - len(self._nodes)) // len(reply.base_score.values)  # for each class
 
-    def to_json(self) -> str:
-        """XGBoost's JSON model."""
-        model = xgboost_model(self._reply, self._request.objective, self._request.objective_parameters)
-        return json.dumps(model, separators=(",", ":"), ensure_ascii=False)  # XGBoost keeps \u escapes
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            Path(path).write_text(self.to_json(), "utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write the model to {path}: {error.strerror}") from None
-
-    def to_xgboost(self) -> Any:
-        """An `xgboost.Booster`."""
-        try:
-            from xgboost import Booster
-        except ImportError:
-            raise UsageError("to_xgboost() needs XGBoost: install xgboost") from None
-        return Booster(model_file=bytearray(self.to_json().encode()))
-
-    def importance(self, kind: Importance = "gain") -> dict[str, float]:
-        """As XGBoost's `get_score` defines it, for the features in use, largest first."""
-        if kind not in ("gain", "weight", "cover", "total_gain", "total_cover"):
-            raise UsageError(f"kind must be gain, weight, cover, total_gain or total_cover, not {kind!r}")
-        splits = self._nodes[self._nodes[:, 0] >= 0]
-        features = splits[:, 0].astype(int)
-        scores = counts = np.bincount(features).astype(float)
-        if kind != "weight":
-            scores = np.bincount(features, splits[:, NODE_FIELDS.index(kind.removeprefix("total_"))])
-            scores = scores if kind.startswith("total_") else scores / counts.clip(1)
-        order = np.argsort(-scores, kind="stable")
-        return {self.features[at]: float(scores[at]) for at in order if counts[at]}
-
-    def _figures(self) -> dict[str, Any]:
-        shared = (
-            *self._sizes,
-            "parties",
-            "trees",
-            "features",
-            "categories",
-            "classes",
-            "withheld",
-            "rounded",
-        )
-        return {name: getattr(self, name) for name in shared} | {
-            "history": self.history,
-            "importance": self.importance(),
-        }
-
-    def _flat_grid(self) -> Grid:
-        """A row for each feature in use, with its splits and gains."""
-        gains, splits, totals = self.importance(), self.importance("weight"), self.importance("total_gain")
-        rows: list[list[Cell]] = [[name, int(splits[name]), gains[name], totals[name]] for name in totals]
-        return Grid(["feature", "splits", "gain", "total gain"], rows)
-
-    def _grids(self) -> list[Grid]:
-        every = self._flat_grid()
-        title = f"{self._request.objective}: {self.trees:,} trees on {rows_from(self._sizes, self.parties)}"
-        fates = {True: "categories withheld, and read as missing", False: "left out"}
-        notes = [f"{name}: {fates[name in self.categories]}: {why}" for name, why in self.withheld.items()]
-        if (more := len(every.rows) - _MAX_FEATURES_SHOWN) > 0:
-            notes.insert(0, f"and {more:,} more features")
-        notes += ["Training started from the label's rounded mean."] * bool(self.rounded)
-        rows = every.rows[:_MAX_FEATURES_SHOWN]
-        grids = [Grid(every.heads, rows, title, notes=notes)]
-        if rounds := list(zip(*self.history.values(), strict=True)):
-            shown = {
-                *np.linspace(1, len(rounds), _MAX_ROUNDS_SHOWN).round().astype(int).tolist(),
-                self.trees,
-            }
-            rows = [[number, *rounds[number - 1]] for number in sorted(shown)]
-            stopped = [f"the model ends at its best tree, {self.trees}"] if self.trees < len(rounds) else []
-            grids.append(Grid(["tree", *self.history], rows, "validation", digits=6, notes=stopped))
-        return grids
+def _searched(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given or {}
+    return {Boost.aliases.get(name, name): _listed(values) for name, values in given.items()}
 
 
 class Boost(Request[Ensemble, BoostedTrees]):
@@ -145,15 +77,16 @@ class Boost(Request[Ensemble, BoostedTrees]):
         "n_estimators": "trees",
         "num_boost_round": "trees",
         "random_state": "seed",
+        "xgb_model": "start",
+        "nfold": "folds",
     }
 
-    label: Annotated[ColumnName, Field(description="The column to predict.")]
+    label: Annotated[OneVariable, Field(description="The column to predict, or an event such as Class=bad.")]
     _: KW_ONLY
     columns: Columns = None
     nominal: Nominal = ()
     validation: Annotated[
-        Any,
-        held_as(Name | None, lambda dataset: getattr(dataset, "name", dataset)),
+        OtherTable,
         Field(description="The dataset to measure on. With files, one for each party, with commas between."),
     ] = None
     eval_metric: Annotated[
@@ -162,9 +95,13 @@ class Boost(Request[Ensemble, BoostedTrees]):
         Spelling("names"),
         Field(description=f"Any of {', '.join(get_args(Metric))}. The last one stops early."),
     ] = ()
-    objective: Annotated[Objective, Field(description=f"One of {', '.join(get_args(Objective))}.")] = (
-        "reg:squarederror"
-    )
+    objective: Annotated[
+        Objective | None,
+        Field(
+            description=f"One of {', '.join(get_args(Objective))}. "
+            "Unless set, binary for an event, else squared error."
+        ),
+    ] = None
     trees: Annotated[
         int, Field(ge=1, le=100_000, description="Rounds; each adds a tree for every class.")
     ] = 10
@@ -190,7 +127,9 @@ class Boost(Request[Ensemble, BoostedTrees]):
     colsample_bytree: Annotated[Share, Field(description="The share of the features for each tree.")] = 1
     colsample_bylevel: Annotated[Share, Field(description="The share of those for each level.")] = 1
     colsample_bynode: Annotated[Share, Field(description="The share of those for each node.")] = 1
-    seed: Annotated[int, Field(ge=0, lt=2**63, description="For the choice of features.")] = 0
+    seed: Annotated[
+        int, Field(ge=0, lt=2**63, description="For the choice of features, people and folds.")
+    ] = 0
     scale_pos_weight: Annotated[
         float, Field(ge=1e-9, le=1e9, description="The weight of a row of class 1.")
     ] = 1
@@ -204,25 +143,75 @@ class Boost(Request[Ensemble, BoostedTrees]):
         int, Field(ge=2, le=10**9, description="Bounds the categories split off.")
     ] = 64
 
+    weights: Annotated[ColumnName | None, Field(description="A column with each row's weight.")] = None
+    base_margin: Annotated[ColumnName | None, Field(description="A column with each row's first margin.")] = (
+        None
+    )
+    start: Annotated[ModelName, Field(description="An earlier model, to add trees to.")] = None
+    subsample: Annotated[Share, Field(description="The share of the people for each round.")] = 1
+    monotone_constraints: Directions = None
+    interaction_constraints: Annotated[
+        Sequence[Sequence[str]],
+        held_as(tuple[tuple[ColumnName, ...], ...], lambda given: [*map(_listed, given or ())]),
+        Spelling("texts"),
+        Field(description="Columns that may meet in a branch, with commas between them."),
+    ] = ()
+    folds: Annotated[
+        int | None, Field(ge=2, le=20, description="Cross-validate in so many folds, by person.")
+    ] = None
+    search: Annotated[
+        Mapping[str, Sequence[float]] | None,
+        held_as(dict[Searchable, Annotated[tuple[FiniteFloat, ...], Field(min_length=1)]], _searched),
+        Spelling("pairs"),
+        Field(description="PARAMETER=VALUE,VALUE,...: try each combination in the folds, and keep the best."),
+    ] = None
+    gain: Gain = None
+
     def __post_init__(self) -> None:
-        fitting = _METRICS[self.objective.partition(":")[0]]
-        if not self.validation and (self.eval_metric or self.early_stopping_rounds):
-            raise ValueError("eval_metric and early_stopping_rounds need a validation dataset")
-        if not set(self.eval_metric) <= set(fitting):
+        if not (self.validation or self.folds) and (self.eval_metric or self.early_stopping_rounds):
+            raise ValueError("eval_metric and early_stopping_rounds need a validation dataset, or folds")
+        if (self.validation and self.folds) or (self.search and not self.folds):
+            raise ValueError("a search needs folds, and those take the place of a validation dataset")
+        if prod(map(len, (self.search or {}).values())) > MAX_CANDIDATES:
+            raise ValueError(f"search: there may be up to {MAX_CANDIDATES} combinations")
+        for changes in self.candidates if self.search else ():
+            self.changed(search=None, **changes)
+        if self.term.edges or (self.term.is_event and self.objective not in (None, "binary:logistic")):
+            raise ValueError("label: it is a column, or an event for binary:logistic")
+        if not self.objective:
+            return
+        if not set(self.eval_metric) <= set(fitting := _METRICS[self.objective.partition(":")[0]]):
             raise ValueError(f"eval_metric: {self.objective} is measured by {', '.join(fitting)}")
         if self.scale_pos_weight != 1 and self.objective != "binary:logistic":
             raise ValueError("scale_pos_weight: it goes with binary:logistic")
-        if self.num_class and not self.objective.startswith("multi:"):
-            raise ValueError("num_class: it goes with multi:softprob and multi:softmax")
+        if (self.num_class and not self.objective.startswith("multi:")) or (
+            self.base_margin and self.objective.startswith("multi:")
+        ):
+            raise ValueError("num_class goes with multi:softprob and multi:softmax, and base_margin does not")
+
+    def changed(self, **changes: Any) -> Self:
+        return self.of(**self.parameters() | changes)
+
+    def with_objective(self, objective: str) -> Self:
+        return self if self.objective == objective else self.changed(objective=objective)
 
     @property
-    def other_datasets(self) -> tuple[str, ...]:
-        return (self.validation,) if self.validation else ()
+    def term(self) -> Term:
+        return cast(Term, self.label)
+
+    @property
+    def candidates(self) -> list[dict[str, Any]]:
+        search = self.search or {}
+        whole = {name: [int(x) if x == int(x) else x for x in values] for name, values in search.items()}
+        return [dict(zip(search, values, strict=True)) for values in product(*whole.values())]
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        usual = _METRICS[self.objective.partition(":")[0]][:1] if self.validation else ()
+        usual = _METRICS[str(self.objective).partition(":")[0]][:1] if self.validation or self.folds else ()
         return tuple(dict.fromkeys(self.eval_metric)) or usual
+
+    def scorer(self, reply: Ensemble) -> Any:
+        return reply.scorer(self.term, self.base_margin)
 
     @property
     def delta_step(self) -> float:

@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
 
 from unpooled.analyses.models import Fitted, ModelRequest
-from unpooled.analyses.regression import Regression
+from unpooled.analyses.regression import Regression, scorer_of_fit
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.formulas import MAX_PARAMETERS, Formula, formula_of
 from unpooled.protocol.replies import Answered
-from unpooled.protocol.requests import Spelling, held_as, held_terms, names_of, one_term, terms_of
-from unpooled.protocol.terms import ColumnName, Term, Variable, Variables
+from unpooled.protocol.requests import (
+    Gain,
+    OptionalVariable,
+    Spelling,
+    held_terms,
+    names_of,
+    terms_of,
+)
+from unpooled.protocol.terms import ColumnName, Term, Variables
 
 Contrasts = Annotated[
     Sequence[str],
@@ -20,6 +27,13 @@ Contrasts = Annotated[
     Spelling("texts"),
     Field(description='A sum of terms to estimate, such as "arm[b] + arm[b]:sex[m]" or "10 * age".'),
 ]
+PenaltySize = Annotated[
+    float,
+    Field(
+        ge=0, le=1e12, description="The size of a penalty on the coefficients, beside the mean loss of a row."
+    ),
+]
+L1Ratio = Annotated[float, Field(ge=0, le=1, description="The penalty's kind: 0 is ridge, 1 is the lasso.")]
 
 
 class Glm(ModelRequest[Fitted, Regression]):
@@ -35,9 +49,7 @@ class Glm(ModelRequest[Fitted, Regression]):
     )
 
     outcome: Annotated[
-        Variable | None,
-        held_as(Term | None, lambda given: None if given is None else one_term(given)),
-        Spelling("variable"),
+        OptionalVariable,
         Field(
             description="A numeric column or, for the binomial family, an event such as num>0 or died=Yes."
         ),
@@ -66,12 +78,16 @@ class Glm(ModelRequest[Fitted, Regression]):
         Literal["shown", "hidden"], Field(description="hidden: adjust for @party, but leave its terms out.")
     ] = "shown"
 
+    penalty: PenaltySize = 0
+    l1_ratio: L1Ratio = 0
+    gain: Gain = None
+
     @classmethod
-    def of(cls, /, *arguments: Any, **keywords: Any) -> Self:
+    def by_name(cls, /, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         match arguments:
             case (str(text),) if "~" in text and "predictors" not in keywords:
-                return super().of(formula=text, **keywords)
-        return super().of(*arguments, **keywords)
+                return super().by_name(formula=text, **keywords)
+        return super().by_name(*arguments, **keywords)
 
     def __post_init__(self) -> None:
         if bool(self.formula) == bool(self.outcome) or (self.formula and self.predictors):
@@ -81,6 +97,14 @@ class Glm(ModelRequest[Fitted, Regression]):
             raise UsageError("firth: it is for the binomial family with the logit link")
         if self.test == "lr" and (self.robust or self.cluster or self.imputations or self.firth):
             raise UsageError('with robust errors, imputations or firth, terms are tested by test="wald"')
+        inferring = (
+            self.test or self.firth or self.robust or self.cluster or self.imputations or self.standardise
+        )
+        if self.penalty and (inferring or self.family == "negative_binomial"):
+            raise UsageError(
+                "a penalised model has no standard errors, so it takes no test, firth, robust, cluster, "
+                "imputations or standardise; nor the negative binomial family"
+            )
         if len(self.contrasts) > MAX_PARAMETERS:
             raise UsageError(f"contrasts: there may be up to {MAX_PARAMETERS}")
 
@@ -89,6 +113,9 @@ class Glm(ModelRequest[Fitted, Regression]):
         if self.formula:
             return formula_of(self.formula)
         return Formula.of_terms(cast(Term, self.outcome), held_terms(self.predictors))
+
+    def scorer(self, reply: Fitted) -> Any:
+        return scorer_of_fit(reply, self)
 
     def result(self, answer: Answered[Fitted]) -> Regression:
         return Regression(answer, self)

@@ -1,13 +1,13 @@
 """Mixed models with one grouping factor."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from unpooled.analyses.glm import Contrasts
 from unpooled.analyses.models import Fitted, FormulaText, ModelRequest
-from unpooled.analyses.regression import Regression
+from unpooled.analyses.regression import Regression, scorer_of_fit
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.replies import Answered
 
@@ -47,6 +47,9 @@ class Mixed(ModelRequest[Fitted, Regression]):
             raise UsageError("formula: a binomial or Poisson mixed model has only a random intercept")
         if self.weights or self.robust or self.cluster:
             raise UsageError("a mixed model takes no weights, robust or cluster")
+
+    def scorer(self, reply: Fitted) -> Any:
+        return scorer_of_fit(reply, self)
 
     def result(self, answer: Answered[Fitted]) -> Regression:
         return Regression(answer, self)

@@ -3,20 +3,19 @@
 import math
 from typing import Any
 
-import numpy as np
-lazy import duckdb
-
 from unpooled.analyses.models import Fitted, ModelRequest
 from unpooled.analyses.splines import pieces
 from unpooled.protocol.errors import PolicyError, UsageError
 from unpooled.protocol.formulas import Predictor
 from unpooled.protocol.syntax import literal, quoted
 from unpooled.protocol.terms import PARTY, Label, Range
+from unpooled.scoring.frames import as_number
+from unpooled.scoring.scorers import SqlScorer
 
 _MEANS = {"identity": "{}", "log": "exp({})", "logit": "1 / (1 + exp(-({})))", "inverse": "1 / ({})"}
 
 
-def _double(value: float) -> str:
+def double_sql(value: float) -> str:
     return f"'{float(value)!r}'::double"
 
 
@@ -27,7 +26,7 @@ def _column(variable: Predictor) -> str:
 
 
 def _within(column: str, low: float, high: float) -> str:
-    return f"({column} >= {_double(low)} and {column} < {_double(high)})"
+    return f"({column} >= {double_sql(low)} and {column} < {double_sql(high)})"
 
 
 def _event(variable: Predictor) -> str:
@@ -42,10 +41,7 @@ def event_sql(variable: Predictor) -> str:
 
 
 def _as_number(variable: Predictor) -> str:
-    """A date counts in days since 1970, and a duration in seconds."""
-    column = _event(variable) if variable.term.is_event else _column(variable)
-    moment, span = (f"epoch(try_cast({column}::text as {kind}))" for kind in ("timestamp", "interval"))
-    return f"coalesce(try_cast({column} as double), {moment} / 86400, {span})"
+    return as_number(_event(variable) if variable.term.is_event else _column(variable))
 
 
 def _has_level(variable: Predictor, level: Label | None) -> str:
@@ -63,18 +59,18 @@ def _spline(x: str, knots: list[float], function: int) -> str:
     cases = []
     for piece, (origin, end) in enumerate(zip(origins, [*knots, math.inf], strict=True)):
         terms = (
-            f"{_double(c)} * pow({x} - {_double(origin)}, {power})"
+            f"{double_sql(c)} * pow({x} - {double_sql(origin)}, {power})"
             for power, c in enumerate(coefficients[:, function, piece])
             if c
         )
-        cases.append(f"when {x} < {_double(end)} then {' + '.join(terms) or 0}")
+        cases.append(f"when {x} < {double_sql(end)} then {' + '.join(terms) or 0}")
     return f"(case {' '.join(cases)} end)"
 
 
-def _sum(terms: list[str]) -> str:
+def sum_sql(terms: list[str]) -> str:
     """In halves, since a long chain would be nested too deeply."""
     half = len(terms) // 2
-    return f"({_sum(terms[:half])} + {_sum(terms[half:])})" if half else terms[0]
+    return f"({sum_sql(terms[:half])} + {sum_sql(terms[half:])})" if half else terms[0]
 
 
 def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str:
@@ -94,10 +90,10 @@ def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str
         return f"{_has_level(variable, level)}::int" if place in reply.levels else _as_number(variable)
 
     terms = [
-        " * ".join([_double(estimate), *(factor(*each) for each in factors)])
+        " * ".join([double_sql(estimate), *(factor(*each) for each in factors)])
         for estimate, factors in zip(estimates.values, reply.factors, strict=True)
     ]
-    linear = _sum(terms + ([_as_number(formula.offset)] if formula.offset else []))
+    linear = sum_sql(terms + ([_as_number(formula.offset)] if formula.offset else []))
     known = [
         " or ".join(_has_level(formula.variables[at], x) for x in levels)
         for at, levels in reply.levels.items()
@@ -111,11 +107,6 @@ def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str
     )
 
 
-def evaluated(sql: str, frame: Any) -> Any:
-    with duckdb.connect() as connection:
-        try:
-            connection.register("frame", frame)
-            found = connection.execute(f"select ({sql})::double as found from frame").fetchnumpy()["found"]
-        except duckdb.Error as error:
-            raise UsageError(f"predict: {str(error).partition('Error: ')[2].splitlines()[0]}") from None
-    return np.ma.filled(found, np.nan)
+def sql_scorer(sql: str, outcome: Predictor, binary: bool) -> SqlScorer:
+    made = _as_number(outcome) if outcome.sql else None
+    return SqlScorer(sql=sql, outcome=outcome.term, outcome_sql=made, binary=binary)

@@ -6,14 +6,15 @@ import numpy as np
 
 from unpooled.analyses.models import WITH_DISPERSION, Figured, Fitted, ModelRequest
 from unpooled.analyses.summaries import sizes_of
-from unpooled.protocol.errors import UsageError
+from unpooled.analyses.trained import Trained
+from unpooled.protocol.errors import PolicyError, UsageError
 from unpooled.protocol.figures import Cell, Withheld, following, marks_of, value_of
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.terms import written
 from unpooled.render.grid import Grid, p_value, rows_from, text_of
-from unpooled.render.result import Result
 lazy from unpooled.analyses import predictions
 lazy from unpooled.render import plots
+lazy from unpooled.scoring.scorers import Scorer
 
 _TITLES = {
     "mean": "Adjusted means",
@@ -64,7 +65,7 @@ def forest(terms: dict[str, Figured], confidence: float, ratio: str | None) -> d
     return {title: plots.forest(grid, ratios=bool(ratio))} if terms else {}
 
 
-class Regression(Result):
+class Regression(Trained):
     """`fit["age"]["estimate"]` is a figure.
 
     `withheld` and `rounded` name terms and the model's own figures.
@@ -119,6 +120,10 @@ class Regression(Result):
             for kind in ("coefficient", *_TITLES)
         }
         self._terms, self._tests = self._parts.pop("coefficient"), reply.tests(df if by_t else np.inf)
+        if getattr(request, "penalty", 0):  # its errors and its number of parameters mean little
+            for cells in (*self._terms.values(), *self._parts["contrast"].values()):
+                cells |= dict.fromkeys(cells.keys() - {"estimate", request.ratio})
+            self._own["aic"] = self.aic = None
         self._ratios, self._variances = ratios, reply.scalar("variance") | reply.scalar("covariance")
         self.coefficients, self.tests = plain_values(self._terms), plain_values(self._tests)
         self.contrasts = plain_values(self._parts["contrast"])
@@ -155,9 +160,11 @@ class Regression(Result):
             raise UsageError("a Cox model has no baseline hazard to predict with")
         return predictions.expression(self._reply, self._request, what)
 
-    def predict(self, frame: Any) -> Any:
-        """The fitted mean for each row of a data frame of your own: NaN for a gap or a new level."""
-        return predictions.evaluated(self.expression(), frame)
+    @property
+    def scorer(self) -> Scorer:
+        return predictions.sql_scorer(
+            self.expression(), self._request.model.outcome, self.family == "binomial"
+        )
 
     def drawings(self) -> dict[str, str]:
         terms = {term: cells for term, cells in self._terms.items() if term != "intercept"}
@@ -221,6 +228,8 @@ class Regression(Result):
             f"Knots of {name}: {', '.join(map(text_of, knots.cells()))}."
             for name, knots in self._reply.knots.items()
         ]
+        if penalty := getattr(request, "penalty", 0):
+            notes.append(f"Penalty {penalty:g}, with an L1 ratio of {vars(request)['l1_ratio']:g}.")
         if request.robust or request.cluster:
             notes.append(
                 f"Robust standard errors{f', for clusters by {request.cluster}' * bool(request.cluster)}."
@@ -255,3 +264,11 @@ class Regression(Result):
         if self._tests:
             grids.append(test_grid(self._tests, self._statistic, "Tests of whole terms"))
         return grids
+
+
+def scorer_of_fit(reply: Fitted, request: ModelRequest[Any, Any]) -> Scorer | None:
+    try:
+        sql = predictions.expression(reply, request, "mean")
+    except PolicyError, UsageError:
+        return None
+    return predictions.sql_scorer(sql, request.model.outcome, request.family == "binomial")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -12,16 +12,17 @@ from pydantic.fields import FieldInfo
 from unpooled.analyses.aggregate import Aggregate, Statistic
 from unpooled.analyses.boost import Boost
 from unpooled.analyses.table1 import Baseline
-from unpooled.cli.asking import Format, analysis_flags, ask, show, writable
+from unpooled.cli.asking import SIDES, Format, analysis_flags, ask, on_side, show, writable
 from unpooled.cli.flags import flag, with_flags
 from unpooled.client.dataset import Dataset
-from unpooled.protocol.requests import Request, Spelling
+from unpooled.protocol.requests import TABLE_PARAMETERS, Request, Spelling
 from unpooled.protocol.spellings import FORMS, names
 
 Files = Annotated[Path, Parameter(help="One file, folder, glob or TOML file for each party.")]
 As = Annotated[Format, Parameter(help="How to print the result.")]
 Out = Annotated[
-    Path | None, Parameter(help="Also write it to this .docx, .tex or .csv file, or a plot to .svg.")
+    Path | None,
+    Parameter(help="Also write it to .docx, .tex or .csv; a plot to .svg, a model to .json, points to .sql."),
 ]
 METHODS = [name for name, method in vars(Dataset).items() if hasattr(method, "request") and name != "boost"]
 
@@ -56,16 +57,38 @@ class RequestFlags:
         return {name: self._parsers[name](text) for name, text in given.items() if text is not None}
 
 
+def _asked(
+    name: str,
+    request: type[Request[Any, Any]],
+    asked: dict[str, Any],
+    files: Sequence[Path],
+    options: dict[str, Any],
+    out: Path | None,
+) -> Any:
+    """Beside the files, another table is the files that its flag names, or the other side of a split."""
+    others = {key: asked[key] for key in TABLE_PARAMETERS if key in asked}
+    sides = {key: text for key, text in others.items() if text in SIDES and options.get("part")}
+    more = {key: [*map(Path, names(text))] for key, text in others.items() if files and key not in sides}
+    request.of(
+        **(asked := asked | {key: key for key in more})
+    )  # a mistake is found before anything is started
+    if out:
+        writable(out, [*files, *(path for paths in more.values() for path in paths)])
+
+    def question(data: Dataset) -> Any:
+        return getattr(data, name)(**asked | {key: on_side(data, text) for key, text in sides.items()})
+
+    return ask(files, options, question, more)
+
+
 def __getattr__(name: str) -> Callable[..., None]:
     if name not in METHODS:
         raise AttributeError(name)
     flags = RequestFlags(request := getattr(Dataset, name).request)
 
     def command(*files: Files, format: As = "table", out: Out = None, **options: Any) -> None:
-        request.of(**(asked := flags.take(options)))  # a mistake is found before anything is started
-        if out:
-            writable(out, files)
-        show(result := ask(files, options, lambda data: getattr(data, name)(**asked)), format)
+        result = _asked(name, request, flags.take(options), files, options, out)
+        show(result, format)
         if out:
             result.save(out)
 
@@ -109,12 +132,7 @@ def boost(*files: Files, out: Path = Path("model.json"), format: As = "table", *
     out
         Where to write the model.
     """
-    asked, held_out = _BOOST.take(options), {}
-    if files and "validation" in asked:
-        held_out, asked["validation"] = {"validation": [*map(Path, names(asked["validation"]))]}, "validation"
-    Boost.of(**asked)
-    writable(out, [*files, *held_out.get("validation", [])])
-    model = ask(files, options, lambda data: data.boost(**asked), held_out)
+    model = _asked("boost", Boost, _BOOST.take(options), files, options, out)
     model.save(out)
     show(model, format)
 

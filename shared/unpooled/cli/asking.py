@@ -31,6 +31,7 @@ lazy from unpooled.protocol.messages import Progress
 lazy from unpooled.protocol.requests import OnProgress
 
 Format = Literal["table", "json", "csv", "markdown", "latex"]
+SIDES = ("train", "test")
 _FILES = "With files, which start a federation on this machine"
 _VIEW = "A view, which each party makes in this order"
 _FOR_FILES = {
@@ -65,6 +66,14 @@ analysis_flags = with_flags(
     flag("sql", str, "Ask about the result of this SELECT. The files are the table `data`.", _VIEW),
     flag("derive", list[str], "NAME=EXPRESSION, in SQL: a column to add. Repeat it for more.", _VIEW),
     flag("filter", list[str], "Only the rows that meet this condition, in SQL. Repeat it for more.", _VIEW),
+    flag(
+        "part",
+        Literal["train", "test"],
+        "Only this side of a split by person. --validation, --gain and --baseline may then name the other.",
+        _VIEW,
+    ),
+    flag("test_share", float, "The share of the people who are held out. Default: 0.2.", _VIEW),
+    flag("split_seed", int, "For that split. Default: 0.", _VIEW),
     *(flag(name, kind, help, _FILES) for name, (kind, help) in _FOR_FILES.items()),
     *settings_flags(ClientSettings),
 )
@@ -75,6 +84,16 @@ def writable(out: Path, files: Sequence[Path]) -> None:
         raise UsageError(f"--out: cannot write {out}")
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise UsageError(f"--out: {out} is one of the data files")
+
+
+def on_side(data: Dataset, side: str) -> Dataset:
+    """Of the split with which its view ends."""
+    last = data.view and data.view.steps[-1].split
+    assert data.view and last
+    whole = data.view.model_copy(update={"steps": data.view.steps[:-1]})
+    return Dataset(
+        data.federation, data.name, whole.split(side == "test", last.share, last.seed), data.parties
+    )
 
 
 def _view(sql: str | None, derived: list[str], filters: list[str]) -> View | None:
@@ -107,6 +126,12 @@ def ask[T](
     given = {name: value for name, value in options.items() if value is not None}
     name, stats = given.pop("dataset", None), given.pop("stats", False)
     view = _view(given.pop("sql", None), given.pop("derive", []), given.pop("filter", []))
+    if "part" in given:
+        view = (view or View()).split(
+            given.pop("part") == "test", given.pop("test_share", 0.2), given.pop("split_seed", 0)
+        )
+    if given.keys() & {"test_share", "split_seed"}:
+        raise UsageError("--test-share and --split-seed go with --part")
     served = served_tables(given.pop("table", []), files)
     parties = tuple(names(given.pop("parties"))) if "parties" in given else None
     if view and view.sql and not name and not files:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, Literal, Protocol, cast, overload
 
@@ -13,6 +14,8 @@ from unpooled.analyses.cox import Cox
 from unpooled.analyses.crosstab import Crosstab
 from unpooled.analyses.describe import Describe
 from unpooled.analyses.effect import Effect
+from unpooled.analyses.evaluate import Evaluate
+from unpooled.analyses.explain import Explain
 from unpooled.analyses.flow import Flow
 from unpooled.analyses.glm import Glm
 from unpooled.analyses.groups import Groups
@@ -23,19 +26,40 @@ from unpooled.analyses.quantile import Quantile
 from unpooled.analyses.regression import Regression
 from unpooled.analyses.report import MAX_COLUMNS, MAX_IN_MAP, Report
 from unpooled.analyses.schema import Schema
+from unpooled.analyses.scorecard import Scorecard, ScorecardModel
+from unpooled.analyses.stability import Stability
 from unpooled.analyses.subgroups import Subgroups
 from unpooled.analyses.survival import Survival
 from unpooled.analyses.table1 import Baseline
+from unpooled.analyses.trained import Trained
 from unpooled.analyses.univar import Univar
 from unpooled.analyses.values import Count, Number, Scalar, Values
 from unpooled.protocol.errors import LimitError, UsageError
-from unpooled.protocol.requests import Request
+from unpooled.protocol.requests import MODEL_PARAMETERS, TABLE_PARAMETERS, Request
 from unpooled.protocol.terms import Variables, Where
 from unpooled.protocol.views import View
+lazy from unpooled.scoring.files import load_model
+lazy from unpooled.scoring.scorers import Scorer
+
+
+@dataclasses.dataclass
+class AskedWith:
+    """What a request's parameters only name."""
+
+    others: dict[str, tuple[str, View | None]] = dataclasses.field(default_factory=dict)
+    model: Scorer | None = None
 
 
 class Asker(Protocol):
-    async def ask[T](self, dataset: Dataset, request: Request[Any, T]) -> T: ...
+    async def ask[T](
+        self, dataset: Dataset, request: Request[Any, T], beside: AskedWith | None = None
+    ) -> T: ...
+
+
+def _scorer(model: Any) -> Scorer:
+    if not isinstance(model, str | os.PathLike | Trained | Scorer):
+        raise UsageError("expected a model from glm, mixed, boost or scorecard, or the path of its file")
+    return load_model(model) if isinstance(model, str | os.PathLike) else model.scorer
 
 
 def _method[**P, T](
@@ -45,15 +69,16 @@ def _method[**P, T](
     request = cast(type[Request[Any, T]], kind)
 
     async def method(self: Dataset, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        for name, other in keywords.items():
-            if isinstance(other, Dataset) and other.view not in (
-                None,
-                None if self.view and self.view.sql else self.view,
-            ):
-                raise UsageError(
-                    f"{name}: it gets the same filters and derived columns, and can have no others"
-                )
-        return await self.federation.ask(self, request.of(*arguments, **keywords))
+        given, asked = request.by_name(*arguments, **keywords), AskedWith()
+        for name in given.keys() & TABLE_PARAMETERS:
+            # Another dataset with no view of its own gets this one's filters and derived columns.
+            if getattr(other := given[name], "view", None) or getattr(other, "name", None) == self.name:
+                given[name] = f"the {name}"
+                asked.others[given[name]] = other.name, other.view
+        for name in (name for name in MODEL_PARAMETERS if given.get(name) is not None):
+            asked.model = _scorer(given[name])
+            given[name] = asked.model.id
+        return await self.federation.ask(self, request.of(**given), asked)
 
     Parameter = inspect.Parameter
     parameters = [Parameter("self", Parameter.POSITIONAL_ONLY)]
@@ -100,7 +125,14 @@ class Dataset:
 
     def __repr__(self) -> str:
         view = self.view or View()
-        steps = (f".derive({s.column}={s.sql!r})" if s.column else f".filter({s.sql!r})" for s in view.steps)
+        steps = (
+            f".split({s.split.share}, seed={s.split.seed})[{s.split.held_out:d}]"
+            if s.split
+            else f".derive({s.column}={s.sql!r})"
+            if s.column
+            else f".filter({s.sql!r})"
+            for s in view.steps
+        )
         return (f"sql({view.sql!r})" if view.sql else f"Dataset({self.name!r})") + "".join(steps)
 
     def filter(self, condition: str, label: str | None = None) -> Dataset:
@@ -116,14 +148,24 @@ class Dataset:
             view = view.then(value, column=name)
         return Dataset(self.federation, self.name, view if columns else self.view, self.parties)
 
-    def predict(self, model: Regression, name: str = "predicted") -> Dataset:
+    def split(self, test: float = 0.2, seed: int = 0) -> tuple[Dataset, Dataset]:
+        """The rows to train on, and those of a share of the people who are held out. Nothing is asked yet."""
+        train, held_out = (
+            Dataset(self.federation, self.name, (self.view or View()).split(side, test, seed), self.parties)
+            for side in (False, True)
+        )
+        return train, held_out
+
+    def predict(self, model: Regression | ScorecardModel, name: str = "predicted") -> Dataset:
         """With a column of what a fitted regression predicts: a mean, a risk or a rate."""
         return self.weigh(model, name, "mean")
 
-    def weigh(self, model: Regression, name: str = "weight", method: str = "inverse") -> Dataset:
+    def weigh(
+        self, model: Regression | ScorecardModel, name: str = "weight", method: str = "inverse"
+    ) -> Dataset:
         """With a column of `inverse` probability or `overlap` weights, from a model of the treatment."""
-        if not isinstance(model, Regression):
-            raise UsageError("expected the result of glm or mixed")
+        if not isinstance(model, Regression | ScorecardModel):
+            raise UsageError("expected the result of glm, mixed or scorecard; trees go to `evaluate`")
         view = (self.view or View()).then(model.expression(method), column=name, rounded=not model.exact)
         return Dataset(self.federation, self.name, view, self.parties)
 
@@ -146,6 +188,10 @@ class Dataset:
     subgroups = _method(Subgroups)
     meta = _method(Meta)
     boost = _method(Boost)
+    scorecard = _method(Scorecard)
+    evaluate = _method(Evaluate)
+    stability = _method(Stability)
+    explain = _method(Explain)
 
     sum = _aggregator("sum", "The sum, rounded once")
     sumsq = _aggregator("sumsq", "The sum of squares")

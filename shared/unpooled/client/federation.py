@@ -15,7 +15,8 @@ import numpy as np
 from cryptography.hazmat.primitives.serialization import Encoding
 from pydantic import ValidationError
 
-from unpooled.client.dataset import Dataset
+from unpooled.analyses.trained import Trained
+from unpooled.client.dataset import AskedWith, Dataset
 from unpooled.client.launching import Launched
 from unpooled.protocol.errors import (
     AccessError,
@@ -117,10 +118,14 @@ class Federation:
         view = View.of_query(query)
         return Dataset(self, view.tables[0], view, _named(parties))
 
-    async def ask[T](self, dataset: Dataset, request: Request[Any, T]) -> T:
-        self.asked.append(asked := [dataset.name, dataset.view, request, None])
+    async def ask[T](self, dataset: Dataset, request: Request[Any, T], beside: AskedWith | None = None) -> T:
+        beside = beside or AskedWith()
+        asked: list[Any] = [dataset.name, dataset.view, request, beside.others, None]
+        self.asked.append(asked)
+        if self._local and beside.model:
+            await asyncio.to_thread(self._local.keep, beside.model)
         question: dict[str, Any] = {"kind": request.kind, "dataset": dataset.name, "view": dataset.view}
-        question |= {"parameters": request.parameters(), "parties": dataset.parties}
+        question |= {"parameters": request.parameters(), "parties": dataset.parties, "others": beside.others}
         send = partial(self.send, request.title, None, request.progress, **question)
         for _ in range(request.attempts - 1):
             with suppress(PeerError):
@@ -131,7 +136,7 @@ class Federation:
         read = partial(request.read, answer.parties, answer.replies)
         small = sum(map(len, answer.replies)) < _MAX_BYTES_ON_LOOP
         result = read() if small else await asyncio.to_thread(read)
-        asked[-1] = getattr(result, "expression", None)
+        asked[-1] = result if isinstance(result, Trained) else None
         return result
 
     async def send(

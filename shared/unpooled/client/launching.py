@@ -100,11 +100,17 @@ class Launched:
     settings: ClientSettings  # the analyst's
     launcher: subprocess.Popen[bytes]
     logs: dict[str, Path]  # each party's audit log
+    models: Path
 
     def approve(self, study: str) -> None:
         """In each party's name, since they are the caller's own files."""
         for party, log in self.logs.items():
             entry_points(group="unpooled.services")["approve"].load()(log, party, study)
+
+    def keep(self, model: Any) -> None:
+        """Parties with no rules, over the caller's own files, score any model. Others do not look here."""
+        self.models.mkdir(exist_ok=True)
+        (self.models / model.id).write_text(model.model_dump_json(), "utf-8")
 
     async def why_lost(self) -> PeerError:
         assert self.launcher.stdout
@@ -138,6 +144,7 @@ async def launched(
         workers = await asyncio.to_thread(_plan, datasets, parties, Path(folder))
         if any(Path(folder).iterdir()):  # the pages of a frame are of no use once its file is gone
             common.setdefault("cache_dir", f"{folder}/cache")
+        common |= {"models_dir": f"{folder}/models"} if str(common["policy"]).lower() == "open" else {}
         common.setdefault("threads", str(math.ceil((os.process_cpu_count() or 1) / len(workers))))
         plan = {"workers": [common | worker for worker in workers], "tls": tls, "folder": folder}
         async with _running(plan, common.get("timeout")) as started:
@@ -159,7 +166,9 @@ async def _running(plan: dict[str, Any], timeout: str | None) -> AsyncIterator[L
         }
         own: dict[str, Any] = {"timeout": timeout, "retry": 1, "proxy": "none"}
         logs = {w["party"]: Path(plan["folder"], f"{w['rank']}.jsonl") for w in plan["workers"]}
-        yield Launched(ClientSettings(**defaults | own | started), launcher, logs)
+        yield Launched(
+            ClientSettings(**defaults | own | started), launcher, logs, Path(plan["folder"], "models")
+        )
     finally:
         launcher.terminate()
         await asyncio.shield(asyncio.to_thread(_stop, launcher))

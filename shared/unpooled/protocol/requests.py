@@ -15,7 +15,7 @@ import pydantic.dataclasses
 from pydantic import BeforeValidator, ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError
 
 from unpooled.protocol.errors import UsageError, explain
-from unpooled.protocol.messages import Model, Names, Progress
+from unpooled.protocol.messages import Model, Name, Names, Progress
 from unpooled.protocol.replies import Answered, Reply
 from unpooled.protocol.terms import (
     ColumnName,
@@ -30,6 +30,7 @@ from unpooled.protocol.views import View
 
 OnProgress = Callable[[Progress], object]
 
+TABLE_PARAMETERS, MODEL_PARAMETERS = ("validation", "gain", "baseline"), ("model", "start")
 _MAX_TERMS = 16
 _CONFIG = ConfigDict(extra="forbid", defer_build=True, validate_default=True, ser_json_inf_nan="constants")
 
@@ -103,6 +104,19 @@ By = Annotated[
     Field(description="Group by a column, an event (num>0), bins (age:40,60) or @party."),
 ]
 OneVariable = Annotated[Variable, held_as(Term, one_term), Spelling("variable")]
+OptionalVariable = Annotated[
+    Variable | None,
+    held_as(Term | None, lambda given: None if given is None else one_term(given)),
+    Spelling("variable"),
+]
+OtherTable = Annotated[Any, held_as(Name | None, lambda dataset: getattr(dataset, "name", dataset))]
+ModelName = Annotated[Any, held_as(ColumnName | None, lambda given: given)]
+Gain = Annotated[
+    OtherTable,
+    Field(
+        description="Held-out rows, on which each party alone learns how this model compares with its own."
+    ),
+]
 
 
 @dataclass_transform(frozen_default=True)
@@ -140,8 +154,7 @@ class Request[R: Reply, T](_Checked):
     progress: Annotated[OnProgress | None, Field(exclude=True)] = None
 
     @classmethod
-    def of(cls, /, *arguments: Any, **keywords: Any) -> Self:
-        """Raises UsageError for any fault."""
+    def by_name(cls, /, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(cls) if not field.kw_only]
         if len(arguments) > len(names):
             raise UsageError(
@@ -152,8 +165,13 @@ class Request[R: Reply, T](_Checked):
             if (own := cls.aliases.get(name, name)) in given:
                 raise UsageError(f"{own} is given twice, or under two of its names")
             given[own] = value
+        return given
+
+    @classmethod
+    def of(cls, /, *arguments: Any, **keywords: Any) -> Self:
+        """Raises UsageError for any fault."""
         try:
-            return cls(**given)
+            return cls(**cls.by_name(*arguments, **keywords))
         except ValidationError as error:
             raise UsageError(
                 explain(error).replace(": is not known here", f" is not a parameter of {cls.kind}")[:500]
@@ -201,7 +219,16 @@ class Request[R: Reply, T](_Checked):
     @property
     def other_datasets(self) -> tuple[str, ...]:
         """Those that it reads beside the one that is asked."""
-        return ()
+        return tuple(dict.fromkeys(filter(None, map(vars(self).get, TABLE_PARAMETERS))))
+
+    @property
+    def uses_model(self) -> str | None:
+        """Its id or, in a study, the analysis that trains it."""
+        return next(filter(None, map(vars(self).get, MODEL_PARAMETERS)), None)
+
+    def scorer(self, reply: R) -> Any:
+        """The model that it has trained, if it is one that can predict."""
+        return None
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -214,6 +241,9 @@ class Question(Model):
     dataset: str = Field("", max_length=64)
     view: View | None = None
     parameters: dict[str, Any] = Field(default_factory=dict)
+    others: dict[Name, tuple[Name, View | None]] = Field(
+        default_factory=dict, max_length=8
+    )  # by the parameters' names for them
     parties: Names | None = None
     # In place of a dataset, a view and parameters: a proposal's digest, and one of its analyses.
     study: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tomllib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,10 +13,10 @@ from pydantic import Field
 
 from unpooled.protocol.errors import LimitError, PolicyError, UsageError
 from unpooled.protocol.messages import Model, Name
-from unpooled.protocol.requests import Request
+from unpooled.protocol.requests import MODEL_PARAMETERS, TABLE_PARAMETERS, Request
 from unpooled.protocol.studies import MAX_TEXT, StudyId
 from unpooled.protocol.terms import Bins, ColumnName, Event, Label, Range, term_fields
-from unpooled.protocol.views import MAX_STEPS, Sql, View
+from unpooled.protocol.views import MAX_STEPS, Sql, View, ViewStep
 
 PREDICTED = ("mean", "inverse", "overlap")
 Text = Annotated[str, Field(min_length=1, max_length=10_000)]
@@ -33,9 +33,12 @@ class Expectation(Model):
 
 
 class TableStep(Model):
-    """One of `filter`, `derive` and `predict`. The last two make a `column`."""
+    """One of `filter`, `split`, `derive` and `predict`. The last two make a `column`."""
 
     filter: Sql | None = None
+    split: Literal["train", "test"] | None = None
+    test: float = 0.2  # the share of the people who are held out
+    seed: int = 0
     derive: Sql | None = None
     predict: Name | None = None  # an earlier analysis
     weight: Literal["inverse", "overlap"] | None = None  # in place of the mean that it predicts
@@ -120,32 +123,37 @@ class Study:
         return self._add("columns", column, expected)
 
     def add_asked(
-        self, asked: Iterable[tuple[str, View | None, Request[Any, Any], Callable[[str], str] | None]]
+        self, asked: Iterable[tuple[str, View | None, Request[Any, Any], dict[str, Any], Any]]
     ) -> Self:
-        """Each request with its dataset and view, and the SQL of its predictions if it fitted a model."""
+        """Each request with its dataset and view, its other views, and its result if that is a model."""
         tables: dict[tuple[str, View | None], str] = {}
-        models: dict[str, dict[str, str | None]] = {}
+        steps: dict[str, dict[str, str | None]] = {}
         entries: list[tuple[str, dict[str, Any]]] = []
+        models: dict[str, str] = {}
 
         def table(dataset: str, view: View | None) -> str:
             if view and (dataset, view) not in tables:
                 tables[dataset, view] = f"table_{len(tables) + 1}"
-                self._add("tables", tables[dataset, view], _table_entry(dataset, view, models))
+                self._add("tables", tables[dataset, view], _table_entry(dataset, view, steps))
             return tables.get((dataset, view), dataset)
 
-        for dataset, view, request, prediction in asked:
+        for dataset, view, request, others, model in asked:
             if request.kind in ("schema", "per_row"):
                 continue
             keys = {"table": table(dataset, view), **_stated(request)}
-            for other in request.other_datasets if view and not view.sql else ():
-                keys["validation"] = table(other, view)
+            for key in filter(keys.get, TABLE_PARAMETERS):
+                keys[key] = table(*others.get(keys[key], (keys[key], view and view.unsplit)))
+            keys |= {key: models.get(keys[key], keys[key]) for key in filter(keys.get, MODEL_PARAMETERS)}
             if (request.kind, keys) not in entries:
                 entries.append((request.kind, keys))
                 self.analysis(name := f"{request.kind}_{len(entries)}", request.kind, **keys)
                 with suppress(PolicyError, UsageError):  # not every model predicts, or gives weights
-                    for what in PREDICTED:
-                        step = {"predict": name, "weight": None if what == "mean" else what}
-                        models |= {prediction(what): step} if prediction else {}
+                    models |= {model.scorer.id: name} if model else {}
+                    for what in PREDICTED if hasattr(model, "expression") else ():
+                        steps[model.expression(what)] = {
+                            "predict": name,
+                            "weight": None if what == "mean" else what,
+                        }
         return self
 
     def __repr__(self) -> str:
@@ -153,12 +161,14 @@ class Study:
 
 
 def _table_entry(dataset: str, view: View, models: dict[str, Any]) -> Any:
-    def step(sql: str, column: str | None, label: str | None) -> dict[str, Any]:
-        if column is None:
-            return {"filter": sql, "label": label}
-        return dict(models.get(sql, {"derive": sql})) | {"column": column}
+    def step(own: ViewStep) -> dict[str, Any]:
+        if side := own.split:
+            return {"split": "test" if side.held_out else "train", "test": side.share, "seed": side.seed}
+        if own.column is None:
+            return {"filter": own.sql, "label": own.label}
+        return dict(models.get(own.sql, {"derive": own.sql})) | {"column": own.column}
 
-    steps = [step(each.sql, each.column, each.label) for each in view.steps]
+    steps = [*map(step, view.steps)]
     return {"sql": view.sql, "from": None if view.sql else dataset, "steps": steps} if steps else view.sql
 
 

@@ -14,9 +14,13 @@ from pydantic import ValidationError
 
 from unpooled import analyses
 from unpooled.analyses.aggregate import Statistic
+from unpooled.analyses.boost import Boost
 from unpooled.analyses.covariance import Correlation, Covariance
 from unpooled.analyses.flow import Flow
+from unpooled.analyses.glm import Glm
+from unpooled.analyses.mixed import Mixed
 from unpooled.analyses.models import ModelRequest
+from unpooled.analyses.scorecard import Scorecard
 from unpooled.protocol import spellings, syntax
 from unpooled.protocol.errors import StudyError, UnpooledError, UsageError, explain
 from unpooled.protocol.requests import Request, Spelling
@@ -179,6 +183,10 @@ class StudyPlan:
             datasets += [table.dataset, *(table.view.tables if table.view else ())]
             if used != table.dataset or table.view:
                 own = table.view or View()
+                if any(step.split for step in own.steps):
+                    raise UsageError(
+                        f"SQL cannot read the split table {used!r}; use `from`, or split afterwards"
+                    )
                 named |= {each.name: each for each in own.named}
                 named[used.lower()] = NamedView(
                     name=used.lower(), dataset=table.dataset, sql=own.sql, steps=own.steps
@@ -203,10 +211,18 @@ class StudyPlan:
         keys |= {"statistic": kind} if kind in get_args(Statistic) else {}
         analysis = StudyAnalysis(table, kinds()[kind].of(**_keywords(kinds()[kind], keys)))
         for model in (model for used in self.tables_of(analysis) for model in self.table(used).models):
-            if model not in self.analyses or self.analyses[model].request.kind not in ("glm", "mixed"):
+            if model not in self.analyses or self.analyses[model].request.kind not in (
+                "glm",
+                "mixed",
+                "scorecard",
+            ):
                 raise UsageError(
                     f"its table predicts with {model!r}, which is not a sound glm that comes before it"
                 )
+        if (used := analysis.request.uses_model) and not isinstance(
+            getattr(self.analyses.get(used), "request", None), Glm | Mixed | Boost | Scorecard
+        ):
+            raise UsageError(f"{used!r} is not a sound glm, mixed, boost or scorecard that comes before it")
         self.analyses[name] = analysis
 
     def _add_expectation(self, name: str, stated: Any) -> None:
@@ -293,8 +309,11 @@ def _check_name(name: str, taken: dict[str, Any]) -> None:
 
 
 def _then(view: View, step: TableStep) -> View:
-    if [step.filter, step.derive, step.predict].count(None) != 2 or bool(step.filter) == bool(step.column):
-        raise UsageError("a step is a `filter`, or a `derive` or `predict` with its `column`")
+    kinds = [step.filter, step.split, step.derive, step.predict]
+    if kinds.count(None) != 3 or bool(step.filter or step.split) == bool(step.column):
+        raise UsageError("a step is a `filter` or a `split`, or a `derive` or `predict` with its `column`")
+    if step.split:
+        return view.split(step.split == "test", step.test, step.seed)
     if step.filter:
         return view.then(step.filter, label=step.label)
     return view.then(

@@ -1,12 +1,16 @@
 """A study's results for people: one HTML page, its figures, and text for a terminal."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unpooled.analyses.covariance import Matrix
+from unpooled.analyses.evaluate import Evaluation
 from unpooled.analyses.flow import CohortFlow
 from unpooled.analyses.histogram import Histograms
+from unpooled.analyses.regression import Regression
+from unpooled.analyses.stability import PopulationStability
+from unpooled.analyses.trained import Trained
 from unpooled.protocol.figures import Rounded, Withheld
 from unpooled.protocol.studies import Proposal
 from unpooled.render import plots
@@ -16,7 +20,7 @@ from unpooled.render.page import framed as framed
 from unpooled.render.result import Drawn, Result
 
 from .plan import FLOW, StudyPlan
-from .wording import analysis_words, expectations, table_blocks
+from .wording import analysis_words, expectations, parameter_words, table_blocks
 
 MADE_UP = "MADE UP: a rehearsal on dummy data. No figure here describes anyone."
 
@@ -97,6 +101,44 @@ def _methods(found: Findings, release: str) -> Iterator[Block]:
         yield from table_blocks(found.plan, name)
 
 
+def _model_card(found: Findings, name: str, model: Trained) -> Iterator[Block]:
+    plan, analysis, figures = found.plan, found.plan.analyses[name], model.to_dict()
+    table = plan.table(analysis.table)
+    yield f"Trained on the table {analysis.table}. Its id is {model.scorer.id}."
+    used = {*map(str.lower, (table.dataset, *(table.view.tables if table.view else ())))}
+    rows = [
+        [party, *pair] for party, own in found.data.items() for pair in own.items() if pair[0].lower() in used
+    ]
+    yield from [] if found.made_up else [Grid(["party", "dataset", "version"], rows, "Data", keys=2)]
+    parameters = parameter_words(analysis.request, defaults=True) | figures.get("chosen", {})
+    yield Grid(["parameter", "value"], [[key, str(value)] for key, value in parameters.items()], "Parameters")
+    for other, result in found.results.items():
+        if plan.analyses[other].request.uses_model == name and isinstance(
+            result, Evaluation | PopulationStability
+        ):
+            yield replace(
+                result.grids()[0], title=f"{other}, on the table {plan.analyses[other].table}", policy=""
+            )
+    marks = [*map(list, figures["withheld"].items()), *([key, "rounded"] for key in figures["rounded"])]
+    yield (
+        Grid(["of the model", "withheld because"], marks)
+        if marks
+        else "Nothing of the model is withheld or rounded."
+    )
+
+
+def _carded(found: Findings) -> dict[str, Trained]:
+    """The models that are made to predict: trees, scorecards, and any that is evaluated."""
+    used = {found.plan.analyses[name].request.uses_model for name in found.results}
+    return {
+        name: result
+        for name, result in found.results.items()
+        if isinstance(result, Trained)
+        and (name in used or not isinstance(result, Regression))
+        and result.predicts
+    }
+
+
 def _shown(found: Findings) -> list[str]:
     """Without the flows that nobody asked for and that exclude nobody, unless they are all there is."""
     flows = {name: result for name, result in found.results.items() if isinstance(result, CohortFlow)}
@@ -124,6 +166,8 @@ def html(found: Findings, release: str) -> str:
         else:
             blocks.append(Alert(f"It failed: {found.failures.get(name)}"))
         document.sections.append((title, blocks))
+    for name, model in _carded(found).items():
+        document.sections.append((f"Model card: {name}", [*_model_card(found, name, model)]))
     document.sections.append(("Methods", [*_methods(found, release)]))
     return document.html()
 

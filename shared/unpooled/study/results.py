@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError
 
 from unpooled.analyses.table1 import Table1
+from unpooled.analyses.trained import Trained
 from unpooled.protocol.errors import AccessError, UsageError, explain
 from unpooled.protocol.messages import Model
 from unpooled.protocol.requests import Question
@@ -113,7 +114,7 @@ class StudyResults(Mapping[str, Any]):
                 texts |= {f"tables/{stem}.tex": result.to_latex(), f"tables/{stem}.docx": result.to_docx()}
             for at, svg in enumerate(report.figures(result, self.made_up).values(), 1):
                 texts[f"figures/{stem}.{at}.svg"] = svg
-            if hasattr(result, "to_json") and not self.made_up:
+            if isinstance(result, Trained) and result.predicts and not self.made_up:
                 texts[f"models/{stem}.json"] = result.to_json()
         return {name: text.encode() if isinstance(text, str) else text for name, text in texts.items()}
 

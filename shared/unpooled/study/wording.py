@@ -12,6 +12,7 @@ from unpooled.protocol import syntax
 from unpooled.protocol.requests import Request
 from unpooled.protocol.syntax import Node
 from unpooled.protocol.terms import PARTY, Term, written
+from unpooled.protocol.views import SplitSide
 from unpooled.render.document import Beside, Block
 from unpooled.render.grid import Grid
 
@@ -26,7 +27,14 @@ _SIGNS = {
     "COMPARE_LESSTHANOREQUALTO": "is at most",
     "COMPARE_GREATERTHANOREQUALTO": "is at least",
 }
-_NAMING = ("columns", "nominal", "label", "median", "weights")  # parameters that hold columns' names
+_NAMING = (
+    "columns",
+    "nominal",
+    "base_margin",
+    "score",
+    "median",
+    "weights",
+)  # parameters that hold columns' names
 
 
 def _sql(node: Node) -> str:
@@ -113,6 +121,9 @@ def _table_words(entry: TableEntry) -> Iterator[tuple[list[str], str]]:
     for step in entry.steps:
         if step.filter:
             yield [f"Keeps those where {_condition(_step_node(step.filter))}."], f"filter {step.filter}"
+        elif step.split:
+            side = SplitSide(held_out=step.split == "test", share=step.test, seed=step.seed)
+            yield [f"Keeps {side}."], f"split {step.split}"
         elif step.derive:
             yield [_made(str(step.column), _step_node(step.derive))], f"derive {step.column} = {step.derive}"
         else:
@@ -134,28 +145,34 @@ def _term_words(term: Term) -> str:
     return f"{name} cut at {', '.join(map(written, term.edges))}" if term.edges else term.title(name)
 
 
-def _parameters(request: Request[Any, Any]) -> dict[str, tuple[Any, ...]]:
+def _parameters(request: Request[Any, Any], defaults: bool = False) -> dict[str, tuple[Any, ...]]:
     found = {
         field.name: (getattr(request, field.name), field.default) for field in dataclasses.fields(request)
     }
-    stated = {name: value for name, (value, default) in found.items() if value not in (default, (), {})}
+    stated = {
+        name: value
+        for name, (value, usual) in found.items()
+        if value not in (None if defaults else usual, None, (), {})
+    }
     return {name: value if isinstance(value, tuple) else (value,) for name, value in stated.items()}
 
 
-def analysis_words(plan: StudyPlan, name: str) -> str:
+def parameter_words(request: Request[Any, Any], defaults: bool = False) -> dict[str, str]:
     def words(value: Any) -> str:
         if isinstance(value, dict):
-            return ", ".join(f"{key} = {written(item)}" for key, item in value.items())
+            return ", ".join(f"{key} = {words(item)}" for key, item in value.items())
+        if isinstance(value, tuple):
+            return f"({', '.join(map(words, value))})"
         return _term_words(value) if isinstance(value, Term) else written(value)
 
+    return {key: "; ".join(map(words, values)) for key, values in _parameters(request, defaults).items()}
+
+
+def analysis_words(plan: StudyPlan, name: str) -> str:
     analysis = plan.analyses[name]
     request = analysis.request
-    stated = sorted(_parameters(request).items(), key=lambda pair: pair[0] == "where")
-    terms = [
-        f"{key.replace('_', ' ').capitalize()}: {'; '.join(map(words, values))}."
-        for key, values in stated
-        if key != "waive"
-    ]
+    stated = sorted(parameter_words(request).items(), key=lambda pair: pair[0] == "where")
+    terms = [f"{key.replace('_', ' ').capitalize()}: {words}." for key, words in stated if key != "waive"]
     summary = (request.__doc__ or "").partition("\n")[0]
     return " ".join([f"{summary} Table: {analysis.table}.", *terms])
 
@@ -185,7 +202,11 @@ def named_columns(plan: StudyPlan) -> list[str]:
 
 def uses_every_column(plan: StudyPlan) -> list[str]:
     """The analyses that name no columns, and the tables that rename theirs or pick them by a pattern."""
-    found = [name for name, each in plan.analyses.items() if getattr(each.request, "columns", ()) is None]
+    found = [
+        name
+        for name, each in plan.analyses.items()
+        if getattr(each.request, "columns", ()) is None and not each.request.uses_model
+    ]
     return found + [name for name, entry in plan.entries.items() if any(map(_renames, trees_of(entry)))]
 
 

@@ -13,8 +13,8 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from unpooled.compiled import inline, kernel
 from unpooled.exact.fixed import Fixed
-from unpooled_worker.compiled import inline, kernel
 
 Span = tuple[int, int]
 POWERS = (1, 1, 2, 3, 4)  # the first is of the magnitude

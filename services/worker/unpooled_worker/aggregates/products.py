@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.compiled import kernel
 from unpooled.exact.fixed import LIMB_BITS, Fixed
 from unpooled.exact.pool import Pool
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Page
 
 from .moments import Moments

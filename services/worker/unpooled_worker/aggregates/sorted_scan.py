@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.compiled import inline, kernel
 from unpooled.exact.fixed import Fixed
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.compiled import inline, kernel
 from unpooled_worker.pages import Page
 
 from .powers import Span, sum_powers

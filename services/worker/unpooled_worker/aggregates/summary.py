@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.compiled import kernel
 from unpooled.exact.fixed import Fixed, limb_range
 from unpooled_worker.arrays import Arrays
-from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Page
 
 from .powers import POWERS, Span, power_span, sum_powers

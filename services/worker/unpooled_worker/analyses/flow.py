@@ -11,7 +11,7 @@ def compute(request: Flow, table: Table, release: Release) -> FlowReply:
     table.require_rows("a cohort's flow")
     view = table.view or View()
     stops = [at for at, step in enumerate(view.steps) if step.column is None]
-    steps = [view.steps[at].label or view.steps[at].sql for at in stops]
+    steps = [str(view.steps[at].split or view.steps[at].label or view.steps[at].sql) for at in stops]
     # What a filter leaves is what the next one starts from, whatever is derived between them.
     views = [view.model_copy(update={"steps": view.steps[:stop]}) for stop in stops]
     before = request.from_dataset and bool(view.sql)

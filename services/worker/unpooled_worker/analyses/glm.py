@@ -26,6 +26,7 @@ def compute(request: Glm, table: Table, release: Release) -> Fitted:
         hidden = model.design.having(names.index(PARTY))
         hidden[0] = True  # which is the first party's
     asked = coefficients_asked(model.design, hidden, request.contrasts, bool(request.test))
+    asked = replace(asked, penalty=(request.penalty, request.l1_ratio))
     return estimated(
         model,
         replace(asked, by_likelihood=request.test == "lr", standardised=standardised, firth=request.firth),

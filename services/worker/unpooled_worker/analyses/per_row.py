@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.analyses.aggregate import PerRow, PerRowReply
+from unpooled.compiled import inline, kernel
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.messages import Operation
 from unpooled_worker.aggregates.sorted_scan import flipped
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.compiled import inline, kernel
 from unpooled_worker.findings import Release
 from unpooled_worker.pages import COLUMNS, ROWS, Page
 from unpooled_worker.tables.rows import Rows

@@ -107,8 +107,9 @@ def _shown(log: Path, entry: dict[str, Any], out: Path | None) -> str:
     stated = {key: value for key, value in entry["request"].items() if key not in ("kind", "dataset", "view")}
     try:
         packed = _packed(log, entry)
-        result = analysis(entry["request"]["kind"]).request.of(**stated).read(entry["parties"], [packed])
-        if out and hasattr(result, "to_json"):
+        request = analysis(entry["request"]["kind"]).request.of(**stated)
+        result = request.read(entry["parties"], [packed])
+        if out and request.scorer(request.reply.unpack(memoryview(packed))):
             out.mkdir(exist_ok=True)
             result.save(out / f"{entry['released']['sha256'][:12]}.json")
     except (UnpooledError, OSError) as error:
@@ -138,6 +139,12 @@ def _row(entry: dict[str, Any]) -> list[object]:
     marks = _marks(head) if entry["format"] > 1 else [2] * sum(map(len, head.get("withheld", {}).values()))
     counts = {"rounded": marks.count(1), "withheld": sum(mark > 1 for mark in marks)}
     detail = entry.get("reason") or ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+    if "own" in entry:
+        detail = ", ".join(
+            f"{name} {value:.4g} pooled and {entry['own'][name]:.4g} alone"
+            for name, value in entry["pooled"].items()
+            if name in ("auc", "log_loss", "rmse") and None not in (value, entry["own"][name])
+        )
     outcome = ": ".join(filter(None, [entry["event"] + " again" * ("again" in entry), detail]))
     return [
         entry["time"][:19].replace("T", " "),

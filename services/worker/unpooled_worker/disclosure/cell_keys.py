@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from unpooled.compiled import kernel
 from unpooled_worker.arrays import Floats, Integers, starts_of
-from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.coding import Coder, Partition
 from unpooled_worker.tables.grouping import Grouping

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from unpooled.compiled import kernel
 from unpooled_worker.aggregates.binned import binned_sums
 from unpooled_worker.aggregates.distinct import distinct_items
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.compiled import kernel
 
 from .cox import PartialLikelihood, by_group
 

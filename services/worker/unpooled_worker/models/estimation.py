@@ -28,6 +28,7 @@ from .robust import robust_covariance
 from .support import Support
 lazy from .cox import PartialLikelihood
 lazy from .imputation import imputed
+lazy from .penalised import solve_penalised
 
 _COUNT_STEP = 5
 # A test is released as the root of its statistic, which is like a z. A step past 1 then withholds it.
@@ -46,6 +47,7 @@ class Sought:
     standardised: int | None = None  # a variable
     firth: bool = False
     efron: bool = True
+    penalty: tuple[float, float] = 0, 0  # with its L1 ratio
     counts: dict[str, tuple[int, int]] = field(
         default_factory=dict
     )  # rows, with the coefficient of their people
@@ -113,7 +115,9 @@ class _GlmLikelihood:
     products: CrossProducts
 
     def solve(self, plan: FitPlan) -> Fit:
-        return solve(self.design, self.model.family, self.products, plan, self.model.table.pool)
+        return (solve_penalised if plan.penalty else solve)(
+            self.design, self.model.family, self.products, plan, self.model.table.pool
+        )
 
     def robust_covariance(self, fit: Fit) -> Exact:
         return robust_covariance(self.design, self.products, fit, self.model.clusters, self.model.table.pool)
@@ -213,6 +217,7 @@ class _Estimation:
             certain,
             asked.firth,
             request.max_iterations,
+            *asked.penalty,
         )
         self._enough = (
             support.overall >= limits.min_people

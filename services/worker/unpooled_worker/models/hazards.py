@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unpooled.compiled import kernel
+from unpooled.exact.elementary import log
 from unpooled.exact.pool import Pool
-from unpooled_worker.aggregates.elementary import log
 from unpooled_worker.aggregates.products import ROW_DIGITS, Cutter, Exact, Sums, pooled
 from unpooled_worker.arrays import Flags, Floats, Integers
-from unpooled_worker.compiled import kernel
 
 from .algebra import bordered, units
 from .follow_up import FollowUp, SpellBlock

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from unpooled_worker.aggregates.elementary import exp, log, log_one_plus, log_ratio
+from unpooled.compiled import kernel
+from unpooled.exact.elementary import exp, log, log_one_plus, log_ratio
 from unpooled_worker.arrays import Floats
-from unpooled_worker.compiled import kernel
 
 _SHIFT = 16  # from here on, Stirling's series has every digit
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730

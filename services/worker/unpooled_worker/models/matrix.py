@@ -46,6 +46,7 @@ class DesignMatrix:
     weights: int | None
     imputed: Mapping[int, tuple[Integers, Floats]] = field(default_factory=dict)  # rows, and their values
     fixed: Mapping[int, int] = field(default_factory=dict)  # codes that every row is taken to have
+    scores: Mapping[int, Floats] = field(default_factory=dict)  # numbers that stand for a variable's codes
 
     @cached_property
     def _as_stored(self) -> bool:
@@ -79,7 +80,9 @@ class DesignMatrix:
         for row, factors in zip(design, self.products, strict=True):
             for at, code in factors:
                 row *= (
-                    values[at] == code
+                    self.scores[at][values[at].astype(np.int64)]
+                    if at in self.scores
+                    else values[at] == code
                     if at in self.coders
                     else curves[at][code]
                     if at in curves

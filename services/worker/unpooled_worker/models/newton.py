@@ -89,7 +89,7 @@ def _page_step(page: Page, step: _Step) -> list[Fixed]:
     return [part.fixed() for part in every]
 
 
-class _Sums(NamedTuple):
+class StepSums(NamedTuple):
     system: Exact  # the information, bordered by the score
     information: Exact  # without any correction
     deviance: Decimal
@@ -106,6 +106,8 @@ class FitPlan:
     certain: Floats  # where not 0, such a one is held there from the start
     firth: bool = False
     max_iterations: int = 100
+    penalty: float = 0
+    l1_ratio: float = 0
 
 
 def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan, pool: Pool) -> Fit:
@@ -130,7 +132,7 @@ def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan
         raise DataError(f"{n} complete rows are too few for {plan.free.sum()} parameters")
     if not is_linear(family):
         distinct = min(pivots[1:][plan.free[1:]] / spreads[1:-1][plan.free[1:]], default=1)
-        newton = _Newton(
+        newton = Newton(
             design, family, products, plan, pool, centres, 1 if n in MANY_ROWS and distinct > 0.01 else 2
         )
         fit = newton.fit(solved[:-1, -1], solved[-1, -1] / (spreads[-1] or 1))
@@ -161,7 +163,7 @@ def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan
     )
 
 
-class _Newton:
+class Newton:
     def __init__(
         self,
         design: Design,
@@ -199,7 +201,7 @@ class _Newton:
         # In a link of another kind, the linear predictor has the outcome's unit.
         self._logged = family.link in ("log", "logit")
 
-    def _sums(self, beta: Floats, digits: int, whole: bool, inverse: Floats | None = None) -> _Sums | None:
+    def sums(self, beta: Floats, digits: int, whole: bool, inverse: Floats | None = None) -> StepSums | None:
         """None if a row's mean is impossible, or far off.
 
         With fewer coefficients, of the first terms alone.
@@ -224,22 +226,22 @@ class _Newton:
                 information = information * np.outer(units(tops[0], used), units(tops[0], used))
                 deviance, pearson, *constants = np.append(scalars * units(tops[2], ROW_DIGITS), [0, 0])
                 system = bordered(information, score * units(tops[1], ROW_DIGITS))
-                return _Sums(system, information, deviance, pearson, constants)
+                return StepSums(system, information, deviance, pearson, constants)
             self._growth += _GROWTH
         self._growth = 0
         return None
 
-    def _corrected(self, beta: Floats, digits: int, free: Flags) -> _Sums | None:
-        if not (plain := self._sums(beta, digits, True)):
+    def _corrected(self, beta: Floats, digits: int, free: Flags) -> StepSums | None:
+        if not (plain := self.sums(beta, digits, True)):
             return None
         inverse = -swept(plain.information, free)[0].astype(float)
-        return (found := self._sums(beta, digits, True, inverse)) and plain._replace(system=found.system)
+        return (found := self.sums(beta, digits, True, inverse)) and plain._replace(system=found.system)
 
-    def _loss(self, found: _Sums) -> Decimal:
+    def _loss(self, found: StepSums) -> Decimal:
         """What a step must not raise."""
         return found.deviance - 2 * found.constants[0] * isinstance(self._family, NegativeBinomial)
 
-    def _null(self) -> tuple[float, Decimal, Decimal]:
+    def null(self) -> tuple[float, Decimal, Decimal]:
         """The intercept alone, with the deviance and the loss there."""
         design, mean, family = self._design, self._mean, self._family
         offset = design.profile.moments.mean[design.runs[design.matrix.offset]] if design.matrix.offset else 0
@@ -250,7 +252,7 @@ class _Newton:
         if design.matrix.offset and fitted[0]:
             beta, found, _, _ = self._iterate(start, decimals(0 * start), fitted, Decimal("Infinity"), False)
             return float(beta[0]), found.deviance, self._loss(found)
-        alone = self._sums(start, 2, True)
+        alone = self.sums(start, 2, True)
         return (
             start[0],
             alone.deviance if alone else Decimal("NaN"),
@@ -259,7 +261,7 @@ class _Newton:
 
     def fit(self, linear: Exact, unexplained: Decimal) -> Fit:
         """From the null model, whose own step follows from the least-squares fit and takes no round."""
-        plan, (intercept, null, loss) = self._plan, self._null()
+        plan, (intercept, null, loss) = self._plan, self.null()
         beta, step = np.zeros(len(linear)), np.array([Decimal(0), *linear[1:] / self._slope])
         if plan.free[0]:
             beta[0] = intercept
@@ -287,7 +289,7 @@ class _Newton:
                 "look for an extreme value in the predictors"
             )
         if isinstance(family, NegativeBinomial):
-            intercept, null, _ = self._null()
+            intercept, null, _ = self.null()
         dispersion = (
             found.pearson / (self._rows - int(plan.free.sum())) if family.has_dispersion else Decimal(1)
         )
@@ -307,7 +309,7 @@ class _Newton:
 
     def _iterate(
         self, beta: Floats, step: Exact, free: Flags, best: Decimal, main: bool
-    ) -> tuple[Exact, _Sums, Flags, Flags]:
+    ) -> tuple[Exact, StepSums, Flags, Flags]:
         plan, gram, lost = self._plan, self._gram[: len(beta), : len(beta)], np.zeros(len(beta), np.bool_)
         digits, fine, firth = self._rough, self._rough + 1, plan.firth and main
         theta, stretch, each = self._family.theta, Decimal(0), self._weight / self._rows
@@ -320,7 +322,7 @@ class _Newton:
             found = (
                 self._corrected(trial, fine, free)
                 if firth
-                else self._sums(trial, digits, digits == fine or bool(theta))
+                else self.sums(trial, digits, digits == fine or bool(theta))
             )
             slack = abs(best) * Decimal("1e-9") + self._weight * self._mean * _FLAT * self._family.discrete
             if found is None or (self._loss(found) > best + slack and not firth):
@@ -374,7 +376,7 @@ class _Newton:
             f"the fit did not converge in {plan.max_iterations} iterations (max_iterations){hint}"
         )
 
-    def _theta_step(self, found: _Sums) -> Decimal:
+    def _theta_step(self, found: StepSums) -> Decimal:
         """Of its logarithm."""
         if self._family.theta > 1e4 * max(float(self._mean), 1):
             raise ConvergenceError(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from unpooled.compiled import kernel
 from unpooled.exact.pool import Pool
 from unpooled_worker.aggregates.binned import LIMB_BITS, from_limbs
 from unpooled_worker.aggregates.distinct import distinct_values
 from unpooled_worker.aggregates.products import WHOLE
 from unpooled_worker.arrays import Flags, Floats, Integers
-from unpooled_worker.compiled import kernel
 
 _POWERS = np.array([float(10**n) for n in range(23)])
 MAX_LIMBS = 6

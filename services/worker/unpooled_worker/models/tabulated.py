@@ -1,18 +1,29 @@
 """Rows from which an analysis makes counts and means of its own, and their way through the release step."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unpooled.protocol.figures import Figures
-from unpooled_worker.arrays import Integers
+from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release
 from unpooled_worker.tables.coding import Factor, slot_of
 from unpooled_worker.tables.row_keys import key_sum
 from unpooled_worker.tables.rows import Rows
 
 COUNT_STEP = 5
+
+
+class Finding(NamedTuple):
+    """The others broadcast to the shape of the values."""
+
+    values: Any
+    enough: Any  # people are behind each; any other is withheld
+    errors: Any = 0
+    moves: Any = COUNT_STEP  # by one person, at most
+    rounded: Any = True  # it could give a small count back
 
 
 class Tabulated:
@@ -28,36 +39,42 @@ class Tabulated:
         self.too_few = rows.people < rows.table.limits.min_people
 
     def released(
-        self,
-        values: Any,
-        enough: Any,
-        errors: Any,
-        moves: Any,
-        rounded: Any = True,
-        factors: Sequence[Factor] = (),
-        column: int | None = None,
-    ) -> Figures:
-        """The arrays have one shape, or broadcast to it.
-
-        A value is withheld unless it rests on `enough` people. It is `rounded` where it could give a small
-        count back. One person moves it by at most its move. It may hold the spread of a `column`.
-        """
-        rows, shape = self.rows, np.shape(values)
+        self, findings: Sequence[Finding], factors: Sequence[Factor] = (), column: int | None = None
+    ) -> list[Figures]:
+        """They rest on the people at each level of the `factors`, and may hold the spread of a `column`."""
+        rows, shapes = self.rows, [np.shape(finding.values) for finding in findings]
         values, enough, errors, moves, rounded = (
-            np.broadcast_to(each, shape).ravel() for each in (values, enough, errors, moves, rounded)
+            np.concatenate(
+                [np.broadcast_to(own, shape).ravel() for own, shape in zip(field, shapes, strict=True)],
+                dtype=float,
+            )
+            for field in zip(*findings, strict=True)
         )
         columns: Integers = np.array([] if column is None else [column], np.int64)
         none = np.zeros(len(values), np.int64)
         found = Estimates(
-            values=values.astype(float),
+            values=values,
             people=np.where(enough, rows.people, 1),
             rows=rows,
             counted=self.counts[0],
             profile=rows.profile(rows.values(columns), 2),
             profiled=columns,
             columns=none[None] - (column is None),
-            basis=lambda: Basis(none, none + rounded, np.zeros((2, len(values)))),
-            influence=lambda: (errors.astype(float), moves.astype(float)),
+            basis=lambda: Basis(none, none + (rounded > 0), np.zeros((2, len(values)))),
+            influence=lambda: (errors, moves),
             factors=[(slot_of(rows.slots, factor.column), factor.coder) for factor in factors],
         )
-        return self._release.estimates(found).reshape(*shape)
+        figures, start = self._release.estimates(found), 0
+        return [figures[start : (start := start + math.prod(shape))].reshape(*shape) for shape in shapes]
+
+
+@np.errstate(all="ignore")
+def mean_of(sums: Floats, count: Any, rows: Rows, enough: bool, rounded: bool) -> Finding:
+    """From the sums of the first, second and fourth powers. The last bounds the largest value."""
+    mean = sums[0] / count
+    error, move = np.sqrt((sums[1] / count - mean * mean).clip(0) / count), np.sqrt(np.sqrt(sums[2])) / count
+    return Finding(mean, enough, error, move * rows.most_rows(), rounded)
+
+
+def powers(values: Floats) -> Floats:
+    return np.array([values, squares := values * values, squares * squares])

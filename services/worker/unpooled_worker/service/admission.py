@@ -23,12 +23,14 @@ from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.shard import Shard
+lazy from unpooled.scoring.scorers import Scorer
 lazy from unpooled_worker.studies.frozen import freeze
 lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, StudyStore, read
 lazy from unpooled_worker.tables.survey import repeated_ids
 
 from .agreements import Agreements, Viewed
 from .kinds import analysis
+from .model_store import ModelStore
 from .replays import Asked, require_recent
 from .served import Served
 lazy from .desk import Desk
@@ -43,6 +45,7 @@ class Admitted:
     datasets: list[str]  # all that it reads
     views: dict[str, Viewed]
     agreements: Agreements
+    model: Scorer | None
     study: KeptStudy | None = None
 
 
@@ -53,8 +56,10 @@ def _logged(request: Mapping[str, Any], kind: str, dataset: str, view: View | No
 
 
 class Admission:
-    def __init__(self, state: PartyState, sources: Mapping[str, Served], engine: Engine) -> None:
-        self._engine = engine
+    def __init__(
+        self, state: PartyState, sources: Mapping[str, Served], engine: Engine, models: ModelStore
+    ) -> None:
+        self._engine, self.models = engine, models
         self._state, self._sources, self._agreements = state, sources, Agreements()
         self._asked: defaultdict[str, Asked] = defaultdict(Asked)
         self._lock = threading.Lock()
@@ -71,6 +76,8 @@ class Admission:
             raise UsageError(f"the request is malformed, or of a later release: {explain(error)}") from None
         parameters = {} if question.kind in DESK_KINDS else question.parameters
         entry["request"] = _logged(parameters, question.kind, question.dataset, question.view)
+        if question.others:
+            entry["others"] = question.model_dump(include={"others"}, exclude_defaults=True)["others"]
         if question.kind in POSTED_KINDS:
             require_recent(question, _POSTED_DAYS)
         elif credentials:
@@ -81,14 +88,18 @@ class Admission:
     def unapproved(self, question: Question, policy: Policy, entry: dict[str, Any]) -> Admitted:
         request, view = analysis(question.kind).request.of(**question.parameters), question.view
         # Like `where`, the filters and derived columns of a dataset also hold for the request's others.
-        others = dict.fromkeys(request.other_datasets, None if view and view.sql else view)
         asked = {
-            name: (name, its) for name, its in ({self._served_as(question.dataset): view} | others).items()
+            name: question.others.get(name, (name, view and view.unsplit)) for name in request.other_datasets
         }
+        name = self._served_as(question.dataset)
+        if asked.get(name, (name, view)) != (name, view):
+            raise UsageError(f"{name!r} is both the dataset that is asked and, with other rows, a second one")
+        asked = {name: (name, view)} | asked
         tables, views, datasets = self._resolved(asked, request)
         policy.admit(request, datasets, entry["analyst"])
-        policy.admit_unapproved(request, entry["analyst"], bool(view))
-        return Admitted(request, tables, datasets, views, self._agreements)
+        policy.admit_unapproved(request, entry["analyst"], bool(views))
+        model = self.models.get(request.uses_model) if request.uses_model else None
+        return Admitted(request, tables, datasets, views, self._agreements, model)
 
     def in_study(
         self, question: Question, policy: Policy, entry: dict[str, Any], desk: Desk, cleanup: ExitStack
@@ -106,7 +117,8 @@ class Admission:
         view = views[planned.table].view if planned.table in views else None
         entry["request"] = _logged(request.parameters(), request.kind, tables[planned.table], view)
         policy.admit(request, datasets, entry["analyst"])
-        return Admitted(request, tables, datasets, views, agreements, study)
+        model = self._trained(study, request.uses_model).scorer if request.uses_model else None
+        return Admitted(request, tables, datasets, views, agreements, model, study)
 
     def shards(
         self, admitted: Admitted, policy: Policy, watch: Watch, entry: dict[str, Any]
@@ -150,12 +162,15 @@ class Admission:
         datasets = [*tables.values(), *(name for viewed in views.values() for name in viewed.datasets)]
         return tables, views, [*dict.fromkeys(datasets)]
 
-    def _prediction(self, study: KeptStudy, model: str, what: str) -> dict[str, Any]:
+    def _trained(self, study: KeptStudy, model: str) -> Any:
         if not (stored := read(StoredAnswer, study.answer_path(model))):
-            raise UsageError(f"its table predicts with {model!r}, which has no answer")
+            raise UsageError(f"it uses the model {model!r}, which has no answer")
         with keeping():
             reply = self._state.released_path(stored.digest).read_bytes()
-        fit = study.plan.analyses[model].request.read(stored.parties, [reply])
+        return study.plan.analyses[model].request.read(stored.parties, [reply])
+
+    def _prediction(self, study: KeptStudy, model: str, what: str) -> dict[str, Any]:
+        fit = self._trained(study, model)
         return {"sql": fit.expression(what), "rounded": not fit.exact}
 
     def _served_as(self, name: str) -> str:

@@ -46,6 +46,7 @@ from .audit import AuditLog
 from .kinds import analysis
 from .policy_file import PolicyFile
 lazy from .desk import Desk
+lazy from .gain import record_gain
 
 _MAX_RECORDED_BYTES = 1 << 16
 _NOT_FINITE = {"Infinity": "inf", "-Infinity": "-inf"}
@@ -224,7 +225,17 @@ class Gate:
             own = agreed[name] if view else data.datasets[dataset]
             where, record = held_terms(admitted.request.where), partial(self._audit.write, **run.entry)
             made = own.agreement, own.shard, view, partial(part_of, name)
-            return Table(dataset, *made, where, Limits(), met.pool, run.watch, record, run.cleanup)
+            return Table(
+                dataset,
+                *made,
+                where,
+                Limits(),
+                met.pool,
+                run.watch,
+                record,
+                run.cleanup,
+                model=admitted.model,
+            )
 
         others = {name: table(name) for name in admitted.request.other_datasets}
         return replace(table(next(iter(admitted.tables))), others=others)
@@ -242,6 +253,10 @@ class Gate:
         )
         others = {name: replace(other, limits=limits) for name, other in table.others.items()}
         reply = analysis(request.kind).compute(request, replace(table, limits=limits, others=others), release)
+        if model := request.scorer(reply):
+            self._admission.models.keep(model)
+        if vars(request).get("gain"):
+            record_gain(request, table, model)
         views: list[Any] = [table.view, *table.view.named] if table.view else []
         facts = {
             "study": study and study.id,

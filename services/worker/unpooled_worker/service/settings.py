@@ -67,6 +67,7 @@ class WorkerSettings(RankSettings, ServiceSettings):
         None,
         description="This party's own Dask scheduler, if it has one, as tcp://host:port or tls://host:port.",
     )
+    models_dir: Path | None = None  # for a local federation, whose parties' state goes when it ends
     pulse_path: Path | None = Field(None, description="A file to keep fresh, for `unpooled pulse` to check.")
 
     @property

@@ -37,6 +37,7 @@ from . import audit, heartbeat
 from .admission import Admission
 from .gate import Gate, Note
 from .kinds import analysis
+from .model_store import ModelStore
 from .policy_file import PolicyFile
 from .saved_rank import SavedRank
 from .served import Served
@@ -115,7 +116,9 @@ class Worker:
         )
         # A Dask cluster shares the page cache, and not the folder in which a study's data is frozen.
         own = self._engine if not self._engine.remote else _sized(Engine(settings.page_threads), settings)
-        admission = Admission(state, self.sources, own)
+        admission = Admission(
+            state, self.sources, own, ModelStore(settings.models_dir or state.folder / "models")
+        )
         self._gate = Gate(party, self._policy, trail, state, admission, lambda: self._credentials)
         return self._gate
 
@@ -279,6 +282,8 @@ def serve(settings: WorkerSettings) -> None:
 def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
     """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
+    if not loaded.models_dir:
+        loaded = loaded.model_copy(update={"models_dir": loaded.cache_dir.expanduser() / "models"})
     log_as_json()
     if check(loaded).policy.protect and loaded.audit_path and loaded.party:
         # Its state goes when it ends. With the secret in the cache, asking again gives the same figures.

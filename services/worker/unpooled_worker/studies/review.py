@@ -80,6 +80,10 @@ def _analyses(study: KeptStudy, analyst: str) -> Iterator[Block]:
             words.append(
                 "To the other parties: pooled sums for each bin of each column in each tree's nodes."
             )
+        if vars(request).get("gain"):
+            words.append(
+                "To this party alone, in its audit log: how the model does beside one of its own rows."
+            )
         if name.startswith(FLOW):
             yield Beside(f"The flow of {analysis.table}", words[1:], "(every table has one)")
         else:

@@ -75,12 +75,18 @@ def _stamps(source: Source) -> dict[Path, object]:
     return {} if source.url else {path: path.exists() and stamp(path) for path in watched(source)}
 
 
+def loaded(source: Source, folder: Path, threads: int, progress: Callable[[float], None]) -> Shard:
+    """Into a folder of its own, and not the cache."""
+    with storing():
+        write(folder / MANIFEST, build(source, folder, _PAGE_VALUES, threads, progress))
+        return Shard.open(source, folder, Engine(1))
+
+
 def survey(source: Source, threads: int, progress: Callable[[float], None]) -> dict[str, Any]:
     """What `unpooled inspect` prints."""
     before = _stamps(source)
     with storing(), tempfile.TemporaryDirectory(prefix="unpooled-") as name:
-        write((folder := Path(name)) / MANIFEST, build(source, folder, _PAGE_VALUES, threads, progress))
-        shard = Shard.open(source, folder, Engine(1))
+        shard = loaded(source, folder := Path(name), threads, progress)
         ids = repeated_ids(shard)
     forget(folder)
     wait_out_pause([*before])

@@ -15,6 +15,7 @@ from unpooled_worker.pages import Watch
 from unpooled_worker.sources.model import MAX_LABELS
 from unpooled_worker.storage.checkpoints import Checkpoints
 from unpooled_worker.storage.shard import Shard
+lazy from unpooled.scoring.scorers import Scorer
 
 from .agreement import Agreement
 from .schema import Columns
@@ -52,6 +53,7 @@ class Table:
     record: Callable[..., None]  # logs an event and its facts: first, for any figure that progress will show
     cleanup: ExitStack  # closed when the request ends
     others: dict[str, Table] = field(default_factory=dict)  # the request's other datasets
+    model: Scorer | None = None  # that the request uses
 
     @property
     def columns(self) -> Columns:

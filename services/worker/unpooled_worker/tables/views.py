@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
-from unpooled.protocol.syntax import quoted
-from unpooled.protocol.views import View
+from unpooled.protocol.syntax import every, expression, quoted
+from unpooled.protocol.views import SplitSide, View
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.sources import Block, Column, Contents, Source
 from unpooled_worker.sources.arrays import to_arrow, to_numpy
@@ -29,6 +30,8 @@ from unpooled_worker.storage.scratch import scratch
 from unpooled_worker.storage.shard import Shard, storing
 
 from .agreement import PERSON, Agreed
+from .draws import draws, on_sides, page_people
+from .row_keys import keyed_pages
 from .schema import ALL_ZERO, VIEW
 from .spellings import case_clash
 
@@ -57,6 +60,26 @@ def _decoders(base: Agreed) -> dict[str, Decoder]:
     }
 
 
+def computed(base: Agreed, expressions: list[str], watch: Watch) -> Any:
+    """By expression and row, as doubles. Each is of one row alone, and from a model that was trained here."""
+    named = {
+        name_key(node["column_names"][-1])
+        for sql in expressions
+        for node in every(expression(sql, "the model"))
+        if "column_names" in node
+    }
+    decoders = {name: decoder for name, decoder in _decoders(base).items() if name_key(name) in named}
+    for name in named - {*map(name_key, decoders)}:
+        raise DataError(f"the model needs the column {name!r}, which is not there or is closed")
+    own = partitions.Input(base.shard.pages.folder, base.shard.bounds, decoders)
+    sql = f"select {', '.join(f'({each})::double as c{at}' for at, each in enumerate(expressions))} from own"
+    with storing(), scratch(base.shard.pages.folder) as work:
+        parts = partitions.results(sql, {"own": base.shard}, {"own": own}, work, watch)
+        batches = (batch for part in parts for batch in part.to_batches())
+        found = [[to_numpy(pc.fill_null(its, np.nan)).copy() for its in batch.columns] for batch in batches]
+    return np.hstack([np.zeros((len(expressions), 0)), *found])
+
+
 def view_shard(
     view: View, bases: dict[str, Agreed], derived: DerivedShards, watch: Watch, counting: bool = False
 ) -> Shard:
@@ -74,6 +97,8 @@ def view_shard(
         "counting": counting,
     }
     order["named"] = [named.model_dump() for named in view.named]
+    # A query keeps people apart, so it does not matter at which step some are left out.
+    order["sides"] = [step.split.model_dump() for step in view.steps if step.split]
     recipe = order, [(name, base.agreement.form) for name, base in bases.items()]
     shards = [base.shard for base in bases.values()]
     shard = derived.shard(shards, recipe, partial(_build, order, bases), watch)
@@ -152,7 +177,15 @@ def _fill(
 
     table = typed_table(Source(path=VIEW), names, page_values, add, known)
     sql = f"select {', '.join(map(quoted, [*names, partitions.PERSON]))} from ({plan['sql']})"
+    sides, named = [SplitSide(**side) for side in order["sides"]], bool(base.shard.person)
+    if sides and not named:
+        drawn = draws(base.shard.pages.map(keyed_pages(base.shard.table), page_people, watch=watch), False)
     for result in partitions.results(sql, shards, inputs | {order["dataset"]: own}, work, watch):
+        if sides:
+            people = _people(result)
+            result = result.filter(
+                to_arrow(on_sides(people.view(np.uint64) if named else drawn[people], sides))
+            )
         for batch in _by_person(result):
             people = to_numpy(batch.column(len(names)))
             table.add(batch.select(range(len(names))), np.zeros(len(people), np.int64), people)
@@ -166,8 +199,12 @@ def _fill(
     return replace(contents, columns=columns)
 
 
+def _people(result: pa.Table) -> Any:
+    return np.concatenate([np.zeros(0, np.int64), *map(to_numpy, result.columns[-1].chunks)])
+
+
 def _by_person(result: pa.Table) -> Iterator[pa.RecordBatch]:
-    people = np.concatenate([np.zeros(0, np.int64), *map(to_numpy, result.columns[-1].chunks)])
+    people = _people(result)
     step = max(_BATCH_VALUES // result.num_columns, 128)
     if (people[1:] >= people[:-1]).all():
         yield from result.to_batches(step)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.compiled import kernel
 from unpooled_worker.arrays import Arrays, Integers, owners, starts_of
-from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Kind, Page
 from unpooled_worker.tables.coding import Coder
 

@@ -38,10 +38,15 @@ class Forest:
         links[:, 2] = trees
         return cls(trees, np.ones_like(trees), links, np.zeros(widest, np.uint8), *np.zeros((3, count)))
 
-    def weigh(self, nodes: Integers, sums: Integers, terms: Terms) -> None:
-        self.weights[nodes], self.covers[nodes] = weights_of(sums, terms), sums[:, 1] * terms.hessian_unit
+    def weigh(self, nodes: Integers, sums: Integers, bounds: Floats, terms: Terms) -> None:
+        self.weights[nodes], self.covers[nodes] = (
+            weights_of(sums, bounds, terms),
+            sums[:, 1] * terms.hessian_unit,
+        )
 
-    def split(self, nodes: Integers, splits: Splits, sizes: Integers, terms: Terms) -> Integers:
+    def split(
+        self, nodes: Integers, splits: Splits, sizes: Integers, bounds: Floats, terms: Terms
+    ) -> Integers:
         """Returns each node's two children."""
         children, sizes = len(self.trees) + np.arange(2 * len(nodes)), sizes[splits.features]
         offsets = len(self.sides) + sizes.cumsum() - sizes
@@ -58,7 +63,7 @@ class Forest:
         }
         for name, array in more.items():
             setattr(self, name, np.concatenate([getattr(self, name), array]))
-        self.weigh(children, splits.sums.reshape(len(children), -1), terms)
+        self.weigh(children, splits.sums.reshape(len(children), -1), bounds.repeat(2, axis=0), terms)
         return children.reshape(-1, 2)
 
     @property

@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from unpooled.analyses.boost import Boost
+from unpooled.compiled import kernel
+from unpooled.exact.elementary import exp
 from unpooled.protocol.errors import DataError
-from unpooled_worker.aggregates.elementary import exp
 from unpooled_worker.arrays import Integers
-from unpooled_worker.compiled import kernel
 from unpooled_worker.pages import Page
 
 from .scratch import Scratch
@@ -53,13 +52,14 @@ class Scale:
         return bool((needed.tops <= self.tops).all() and (self.units <= needed.units + _SLACK_BITS).all())
 
 
-@kernel("i8 f8 f8 f4[::] f4[:] f8[:] f8[:] !i8[:::] !i8[::]")
+@kernel("i8 f8 f8 f4[::] f4[:] f4[:] f8[:] f8[:] !i8[:::] !i8[::]")
 def _differentiate(
     loss: int,
     positive_weight: float,
     step: float,
     margins: Any,
     labels: Any,
+    weights: Any,
     factors: Any,
     limits: Any,
     gradients: Any,
@@ -95,6 +95,9 @@ def _differentiate(
                 for at in range(len(y)):
                     mean = exp(np.float64(x[at]))
                     first[at], second[at] = mean - y[at], mean * damping
+            own = weights[start : start + _RUN]
+            for at in range(len(own)):
+                first[at], second[at] = first[at] * own[at], second[at] * own[at]
             for at in range(len(y)):
                 exponents[0, np.uint32(np.float32(first[at]).view(np.uint32) >> 23 & 255)] += 1
                 exponents[1, np.uint32(np.float32(second[at]).view(np.uint32) >> 23 & 255)] += 1
@@ -102,16 +105,28 @@ def _differentiate(
             for at in range(len(y)):
                 pairs[at, 0] = np.rint(min(max(first[at] * factor_1, -limit_1), limit_1))
                 pairs[at, 1] = np.rint(min(max(second[at] * factor_2, 1.0), limit_2))
+            for at in range(len(own)):
+                pairs[at, 1] *= own[at] > 0
 
 
-def differentiate(page: Page, scratch: Scratch, request: Boost, rounds: int, scale: Scale) -> Integers:
-    """Sets the rows' gradients after so many rounds, and counts their exponents. No hessian is 0."""
-    exponents = np.zeros((2, _EXPONENTS), np.int64)
-    terms = LOSSES[request.objective], request.scale_pos_weight, request.delta_step
+def differentiate(page: Page, scratch: Scratch, rounds: int, scale: Scale) -> Integers:
+    """Sets the rows' gradients after so many rounds, and counts their exponents.
+
+    A hessian is 0 with its weight.
+    """
+    request, exponents = scratch.request, np.zeros((2, _EXPONENTS), np.int64)
+    terms = LOSSES[str(request.objective)], request.scale_pos_weight, request.delta_step
     factors, limits = np.ldexp(1.0, -scale.units), np.ldexp(1.0, scale.bits)
     with scratch.rows(page) as rows:
         _differentiate(
-            *terms, rows.margins[rounds % 2], rows.labels, factors, limits, rows.gradients, exponents
+            *terms,
+            rows.margins[rounds % 2],
+            rows.labels,
+            scratch.weights(rows, rounds),
+            factors,
+            limits,
+            rows.gradients,
+            exponents,
         )
         rows.nodes[:] = np.arange(scratch.classes)[:, None]
     return exponents

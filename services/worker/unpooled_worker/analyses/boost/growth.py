@@ -7,6 +7,7 @@ from unpooled.exact.pool import MaskedPool
 from unpooled.protocol.errors import LimitError
 from unpooled_worker.arrays import Integers
 
+from .constraints import Leeway
 from .forest import Forest
 from .gradients import Scale
 from .packing import pool_histograms
@@ -47,7 +48,7 @@ class Growth:
         scale: Scale,
         rounds: int,
     ) -> None:
-        self._request, self._pool, self._sample = request, pool, sample
+        self._request, self._plan, self._pool, self._sample = request, plan, pool, sample
         self._counts, self._scale, self._rounds = counts, scale, rounds
         self._bins, self._lanes = sample.index.bins, _lanes(plan)
         self._terms = Terms(
@@ -75,8 +76,9 @@ class Growth:
         for at in range(0, len(trees), self._at_once):
             roots = trees[at : at + self._at_once]
             histograms = self._of_roots(roots, _NOTHING)[0] if at else self._first
-            self.forest.weigh(roots, histograms[:, -1], self._terms)
-            self._expand(roots, histograms, 1)
+            leeway = Leeway.of_roots(len(roots), self._plan.meetings)
+            self.forest.weigh(roots, histograms[:, -1], leeway.bounds, self._terms)
+            self._expand(roots, histograms, leeway, 1)
         return self.forest
 
     def _of_roots(self, roots: Integers, extra: Integers) -> tuple[Integers, Integers]:
@@ -103,14 +105,17 @@ class Growth:
             self._pool, histograms, bounds, parents, self._counts, self._scale.bits[0], extra
         )
 
-    def _expand(self, nodes: Integers, histograms: Integers, depth: int) -> None:
+    def _expand(self, nodes: Integers, histograms: Integers, leeway: Leeway, depth: int) -> None:
         allowed = self.forest.sample(nodes, len(self._bins.sizes), self._request, self._rounds)
-        splits = best_splits(histograms, self._bins, allowed, self._terms)
+        allowed, directions = allowed & leeway.allowed(self._plan.meetings), self._plan.directions
+        splits = best_splits(histograms, self._bins, allowed, leeway.bounds, directions, self._terms)
         splitting = np.flatnonzero(splits.features >= 0)
         for at in range(0, len(splitting), self._at_once):
             parents = splitting[at : at + self._at_once]
             chosen = Splits(*(part[parents] for part in splits))  # type: ignore[arg-type]
-            children = self.forest.split(nodes[parents], chosen, self._bins.sizes, self._terms)
+            children = self.forest.split(
+                nodes[parents], chosen, self._bins.sizes, leeway.bounds[parents], self._terms
+            )
             if depth == self._request.max_depth:
                 continue
             # Only the lighter child is added up. Its sibling is what that leaves of the parent.
@@ -120,4 +125,10 @@ class Growth:
             self._fill(both[0], light, histograms, parents, _NOTHING)
             for parent, own, sibling in zip(parents, *both, strict=True):
                 np.subtract(histograms[parent], own, out=sibling)
-            self._expand(np.append(light, heavy), both.reshape(-1, *both.shape[2:]), depth + 1)
+            below = leeway.take(parents).split(
+                chosen.features, directions[chosen.features], self.forest.weights[children]
+            )
+            order = np.append(light, heavy)
+            self._expand(
+                order, both.reshape(-1, *both.shape[2:]), below.take(order - children[0, 0]), depth + 1
+            )

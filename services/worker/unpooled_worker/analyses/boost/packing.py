@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from unpooled.compiled import inline, kernel
 from unpooled.exact.pool import MaskedPool
 from unpooled_worker.arrays import Integers
-from unpooled_worker.compiled import inline, kernel
 
 _SIGNED = 1 << 7  # marks a width
 

@@ -4,37 +4,51 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from unpooled.scoring.scorers import TreeScorer, first_margin
 from unpooled_worker.pages import Page
-from unpooled_worker.tables.coding import Coder
+from unpooled_worker.tables.row_keys import Words
+from unpooled_worker.tables.rows import Rows
 
 from .bins import INDEX, FeatureBins, Index
 from .forest import Forest
-from .plan import Reading
+from .plan import Plan, Reading
 from .scan import add_leaves
 from .scratch import Scratch
 
 
-def _start(page: Page, scratch: Scratch, slot: int, classes: Coder | None, base: NDArray[np.float32]) -> None:
-    labels = page.column(slot)
+def _start(
+    page: Page,
+    scratch: Scratch,
+    reading: Reading,
+    start: Any,
+    earlier: TreeScorer | None,
+    drawn: Words | None,
+) -> None:
+    labels = page.column(reading.label)
+    start = start if reading.base_margin is None else page.column(reading.base_margin)
     scratch.store.create(page)
     with scratch.rows(page) as rows:
-        rows.labels[:] = classes.of(labels) if classes else labels
-        rows.margins[0] = base[:, None]
+        rows.labels[:] = reading.classes.of(labels) if reading.classes else labels
+        rows.margins[0] = earlier.margins(reading.features.values(page), start) if earlier else start
+        rows.weights[:] = 1 if reading.weights is None else page.column(reading.weights)
+        rows.draws[:] = 0 if drawn is None else drawn[page.first_row :][: page.rows]
 
 
 class Sample:
     index: Index
 
-    def __init__(self, reading: Reading, scratch: Scratch, base: NDArray[np.float32]) -> None:
-        self.reading, self.rows, self.scratch = reading, reading.rows, scratch
-        engine = self.rows.pages.engine
+    def __init__(
+        self, plan: Plan, rows: Rows, reading: Reading, scratch: Scratch, drawn: Words | None
+    ) -> None:
+        self.features, self.rows, self.scratch = reading.features, rows, scratch
+        engine, objective = self.rows.pages.engine, str(plan.request.objective)
         self.in_turn = engine.threads == 1 and not engine.remote  # then a page waits for the one before
-        list(self.rows.map(_start, scratch, reading.label, reading.classes, base))
+        start = np.array([[first_margin(objective, score)] for score in plan.base_score.values.tolist()])
+        list(self.rows.map(_start, scratch, reading, start, plan.earlier, drawn))
 
     def rebin(self, bins: FeatureBins) -> None:
-        self.index = Index(bins, self.reading.slots, self.reading.coders)
+        self.index = Index(bins, self.features.slots, self.features.coders)
         self._kind = self.index.kind
         self.scratch.store.keep_only(self._kind, INDEX)
 

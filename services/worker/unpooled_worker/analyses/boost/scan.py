@@ -9,8 +9,8 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from unpooled.compiled import inline, kernel
 from unpooled_worker.arrays import Integers
-from unpooled_worker.compiled import inline, kernel
 from unpooled_worker.pages import Page
 
 from .scratch import Scratch
@@ -102,7 +102,7 @@ def _add_row(cells: Any, lanes: int, cell: int, first: int, second: int) -> None
     """`cells` is flat."""
     _add_pair(cells, lanes * np.int64(cell), first, second)
     if lanes == 3:
-        cells[np.uint64(3 * cell + 2)] += 1
+        cells[np.uint64(3 * cell + 2)] += second > 0
 
 
 @inline
@@ -117,10 +117,11 @@ def _add_four(into: Any, lanes: int, bins: Any, members: Any, pairs: Any) -> Non
 
 @inline
 def _add_totals(histogram: Any, gradients: Any, members: Any) -> None:
-    first = second = 0
+    first = second = count = 0
     for row in members:
         first, second = first + gradients[row, 0], second + gradients[row, 1]
-    for lane, total in enumerate((first, second, len(members))):
+        count += gradients[row, 1] > 0
+    for lane, total in enumerate((first, second, count)):
         if lane < histogram.shape[1]:
             histogram[-1, lane] += total
 

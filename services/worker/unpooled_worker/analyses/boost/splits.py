@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled.compiled import inline, kernel
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.compiled import inline, kernel
 
 from .bins import FeatureBins
 
@@ -24,6 +24,10 @@ class Terms(NamedTuple):
     least_rows: float
     max_cat_to_onehot: float
     max_cat_threshold: float
+    # Under monotone constraints, of the node and the feature in hand:
+    low: float = -np.inf
+    high: float = np.inf
+    direction: float = 0.0
 
 
 class Splits(NamedTuple):
@@ -34,12 +38,12 @@ class Splits(NamedTuple):
 
 
 @inline
-def _weight(gradient: int, hessian: int, terms: Terms) -> float:
+def _weight(gradient: float, hessian: float, terms: Terms) -> float:
     if hessian == 0 or hessian * terms.hessian_unit < terms.min_child_weight:
         return 0.0
     pull = max(abs(gradient * terms.gradient_unit) - terms.reg_alpha, 0.0)
     size = min(pull / (hessian * terms.hessian_unit + terms.reg_lambda), terms.max_delta_step)
-    return -size if gradient > 0 else size
+    return min(max(-size if gradient > 0 else size, terms.low), terms.high)
 
 
 @inline
@@ -48,6 +52,19 @@ def _score(gradient: float, hessian: float, terms: Terms) -> float:
     stiffness = hessian * terms.hessian_unit + terms.reg_lambda
     size = min(pull / stiffness, terms.max_delta_step)
     return size * (2 * pull - stiffness * size)
+
+
+@inline
+def _score_at(weight: float, gradient: float, hessian: float, terms: Terms) -> float:
+    stiffness = hessian * terms.hessian_unit + terms.reg_lambda
+    return -weight * (2 * gradient * terms.gradient_unit + stiffness * weight) - 2 * terms.reg_alpha * abs(
+        weight
+    )
+
+
+@inline
+def _is_bounded(terms: Terms) -> bool:
+    return terms.low > -np.inf or terms.high < np.inf
 
 
 @inline
@@ -68,7 +85,15 @@ def _try(cells: Any, total: Any, order: Any, side: int, best: float, terms: Term
     for at in range(len(order)):
         score = _score(gradients[at], hessians[at], terms)
         score += _score(all_gradient - gradients[at], all_hessian - hessians[at], terms)
-        scores[at] = score if min(hessians[at], all_hessian - hessians[at]) >= lightest else 0.0
+        scores[at] = score if min(hessians[at], all_hessian - hessians[at]) >= lightest else -np.inf
+    for at in range(len(order) * (_is_bounded(terms) or terms.direction != 0)):
+        if scores[at] > best:  # a constraint can only lower it
+            rest = all_gradient - gradients[at], all_hessian - hessians[at]
+            own, other = _weight(gradients[at], hessians[at], terms), _weight(rest[0], rest[1], terms)
+            score = _score_at(own, gradients[at], hessians[at], terms) + _score_at(
+                other, rest[0], rest[1], terms
+            )
+            scores[at] = score if (other - own) * (1 - 2 * side) * terms.direction >= 0 else -np.inf
     for at in range(len(order)):
         if scores[at] > best:
             best, taken = scores[at], at + 1
@@ -104,35 +129,42 @@ def _try_categories(cells: Any, total: Any, steer: bool, best: float, terms: Ter
 
 
 @inline
-def _terms(t: Any) -> Terms:
-    return Terms(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9])
+def _terms(t: Any, bounds: Any, direction: float) -> Terms:
+    return Terms(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9], bounds[0], bounds[1], direction)
 
 
-@kernel("i8[:::] i8[:] b1[:] b1[::] f8[:] !i8[:] !f8[:] !u1[::] !i8[:::]")
+@kernel("i8[:::] i8[:] b1[:] b1[::] f8[::] i8[:] f8[:] !i8[:] !f8[:] !u1[::] !i8[:::]")
 def _choose(
     histograms: Any,
     starts: Any,
     categorical: Any,
     allowed: Any,
+    bounds: Any,
+    directions: Any,
     numbers: Any,
     features: Any,
     gains: Any,
     sides: Any,
     sums: Any,
 ) -> None:
-    terms, widest = _terms(numbers), sides.shape[1]
+    widest = sides.shape[1]
     rising, falling = np.arange(widest), np.arange(widest - 1, -1, -1)
     gradients, hessians, scores = np.empty(widest), np.empty(widest), np.empty(widest)
     for node in range(len(histograms)):
         total, own = histograms[node, -1], sides[node]
         work = own, gradients, hessians, scores
-        unsplit = _score(float(total[0]), float(total[1]), terms)
+        terms, whole = _terms(numbers, bounds[node], 0.0), (float(total[0]), float(total[1]))
+        unsplit = (
+            _score_at(_weight(whole[0], whole[1], terms), whole[0], whole[1], terms)
+            if _is_bounded(terms)
+            else _score(whole[0], whole[1], terms)
+        )
         best, chosen = unsplit + _LEAST_GAIN, -1
         for feature in range(len(categorical)):
             if not allowed[node, feature]:
                 continue
             cells, before = histograms[node, starts[feature] : starts[feature + 1]], best
-            count = len(cells) - 1
+            count, terms = len(cells) - 1, _terms(numbers, bounds[node], float(directions[feature]))
             # Whether enough values are missing for a side to be learned for them.
             steer = cells[count, len(total) - 1] >= (terms.least_rows if len(total) > 2 else 1)
             if categorical[feature]:
@@ -150,7 +182,14 @@ def _choose(
                     sums[node, own[at], lane] += histograms[node, starts[chosen] + at, lane]
 
 
-def best_splits(histograms: Integers, bins: FeatureBins, allowed: NDArray[np.bool_], terms: Terms) -> Splits:
+def best_splits(
+    histograms: Integers,
+    bins: FeatureBins,
+    allowed: NDArray[np.bool_],
+    bounds: Floats,
+    directions: Integers,
+    terms: Terms,
+) -> Splits:
     nodes, _, lanes = histograms.shape
     splits = Splits(
         np.empty(nodes, np.int64),
@@ -158,17 +197,26 @@ def best_splits(histograms: Integers, bins: FeatureBins, allowed: NDArray[np.boo
         np.zeros((nodes, bins.sizes.max()), np.uint8),
         np.zeros((nodes, 2, lanes), np.int64),
     )
-    _choose(histograms, bins.starts, bins.categorical, allowed, np.array(terms, float), *splits)
+    _choose(
+        histograms,
+        bins.starts,
+        bins.categorical,
+        allowed,
+        bounds,
+        directions,
+        np.array(terms, float),
+        *splits,
+    )
     return splits
 
 
-@kernel("i8[::] f8[:] !f8[:]")
-def _weigh(sums: Any, numbers: Any, weights: Any) -> None:
+@kernel("i8[::] f8[::] f8[:] !f8[:]")
+def _weigh(sums: Any, bounds: Any, numbers: Any, weights: Any) -> None:
     for node in range(len(sums)):
-        weights[node] = _weight(sums[node, 0], sums[node, 1], _terms(numbers))
+        weights[node] = _weight(sums[node, 0], sums[node, 1], _terms(numbers, bounds[node], 0.0))
 
 
-def weights_of(sums: Integers, terms: Terms) -> Floats:
+def weights_of(sums: Integers, bounds: Floats, terms: Terms) -> Floats:
     weights = np.empty(len(sums))
-    _weigh(np.ascontiguousarray(sums), np.array(terms, float), weights)
+    _weigh(np.ascontiguousarray(sums), bounds, np.array(terms, float), weights)
     return weights

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from unpooled_worker.compiled import inline
+from unpooled.compiled import inline
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has 21 spare bits
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))

@@ -1,0 +1,1 @@
+"""Trained models, in the forms in which they are kept and used."""
