@@ -16,7 +16,7 @@ OTHER_PEERS = ["2.1.4", "3.0.5", "3.4.1"]  # which must predict alike from our m
 
 
 def install(extras: str) -> None:
-    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt", "run.py"))
     done = HOME / f"installed-{hashlib.sha256(recipe + extras.encode()).hexdigest()[:12]}"
     if done.exists():
         return

@@ -96,10 +96,10 @@ def margins(monkeypatch):
         with scratch.rows(page) as rows:
             return rows.margins[rounds % 2].T.copy()
 
-    def watched(self, release):
-        reply = run(self, release)
+    def watched(self):
+        reply = run(self)
         seen[self._pool.group.rank] = [
-            np.concatenate(list(sample.rows.map(read, sample.scratch, len(self._trees))))
+            np.concatenate(list(sample.rows.map(read, sample.scratch, len(self.trees))))
             for sample in self._samples
         ]
         return reply

@@ -82,7 +82,7 @@ async def test_the_index_is_the_row_pages_binned_at_the_pooled_quantiles(sparse,
                     binned[owners(index.starts), features] = cells - found.starts[features]
                 else:
                     values, binned = page.arrays["values"], index.arrays["bins"].T
-                for edges, column, got in zip(wanted, values.T[own.reading.slots], binned.T, strict=True):
+                for edges, column, got in zip(wanted, values.T[own.features.slots], binned.T, strict=True):
                     direct = np.where(
                         np.isnan(column), len(edges) + 1, edges.searchsorted(rounded(column), "right")
                     )

@@ -73,7 +73,7 @@ async def test_a_label_that_the_model_or_a_metric_would_give_away_is_refused():
         for label, asked, reason in [
             ("rare", {"objective": "binary:logistic"}, "count below 11"),
             ("rare", {"objective": "multi:softprob", "num_class": 2}, "count below 11"),
-            ("rare", {}, "mean.*count below 11"),
+            ("rare", {"objective": "reg:squarederror"}, "mean.*count below 11"),
             ("huge", {}, "mean.*dominate"),
             ("amount", {"validation": "outlier"}, "variance.*dominate"),
             ("amount", {"validation": "few"}, "count below 11"),
@@ -111,7 +111,8 @@ def test_one_row_does_not_decide_its_own_side(means, onehot, threshold):
         cells = [
             [own, 1, 1] if mean is None else [40 * mean, 40 * bool(mean), 40 * bool(mean)] for mean in means
         ]
-        splits = best_splits(np.array([[*cells, np.sum(cells, 0)]]), bins, np.array([[True]]), terms)
+        free = np.array([[True]]), np.array([[-np.inf, np.inf]]), np.zeros(1, int)
+        splits = best_splits(np.array([[*cells, np.sum(cells, 0)]]), bins, *free, terms)
         assert splits.features[0] == 0
         sides.append(splits.sides.tolist())
     assert sides[0] == sides[1]

@@ -72,7 +72,7 @@ async def test_a_checkpoint_serves_only_the_same_request_on_the_same_data(monkey
     frame, grow = table(300), training.Training._round
 
     def failing(self):
-        if len(self._trees) == 2:
+        if len(self.trees) == 2:
             raise LimitError("stop here")
         return grow(self)
 
@@ -167,7 +167,7 @@ async def test_bad_input_is_refused_before_any_training(monkeypatch):
             ("amount", {"max_depth": 0}, UsageError, "max_depth"),
             ("amount", {"eta": float("nan")}, UsageError, "learning_rate"),
             ("amount", {"objective": "rank:ndcg"}, UsageError, "objective.*count:poisson"),
-            ("amount", {"subsample": 0.5}, UsageError, "subsample is not a parameter"),
+            ("amount", {"booster": "dart"}, UsageError, "booster is not a parameter"),
             ("amount", {"early_stopping_rounds": 2}, UsageError, "need a validation dataset"),
             ("amount", {"validation": "data", "eval_metric": "auc"}, UsageError, "measured by rmse"),
             ("amount", {"scale_pos_weight": 2}, UsageError, "scale_pos_weight"),

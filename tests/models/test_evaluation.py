@@ -116,7 +116,7 @@ async def test_penalised_fits_are_those_of_scikit_learn(ratio):
     exact = {"l1_ratio": ratio, "tol": 1e-13, "max_iter": 10**6}
     for fit, peer in (
         (linear, linear_model.ElasticNet(0.01, **exact).fit(x, table.score)),
-        (logistic, linear_model.LogisticRegression(C=1 / 6, solver="saga", **exact).fit(x, table.died)),
+        (logistic, linear_model.LogisticRegression(alpha=6, solver="saga", **exact).fit(x, table.died)),
     ):
         found = [term["estimate"] for term in fit.coefficients.values()]
         assert found == pytest.approx(np.append(peer.intercept_, peer.coef_), abs=1e-7)
@@ -228,9 +228,8 @@ async def test_each_party_alone_learns_its_gain():
             assert (
                 small["pooled"]["auc"] == own.auc and small["pooled"]["log_loss"] < small["own"]["log_loss"]
             )
-            assert (
-                large["own"]["rows"] > 800 and "rows alone" in tiny["reason"] and "own" not in model.to_dict()
-            )
+            assert large["own"]["rows"] > 800 and "own" not in model.to_dict()
+            assert "rows alone" in tiny["reason"], tiny
 
 
 STUDY = """

@@ -49,7 +49,7 @@ async def test_every_kind_and_its_folder(tmp_path, capsys):
         audit(running.settings[1].audit_path, study=results.id, show=True, out=tmp_path / "models")
         shown = capsys.readouterr().out
         assert all(repr(result) in shown for result in results.values())
-        assert [path.read_text() for path in (tmp_path / "models").iterdir()] == [results["trees"].to_json()]
+        assert results["trees"].to_json() in [path.read_text() for path in (tmp_path / "models").iterdir()]
         audit(running.settings[1].audit_path, analyst="nobody", format="json")
         assert not capsys.readouterr().out
     assert [*results.failures] == ["broken"] and "no column 'nothing'" in results.failures["broken"]

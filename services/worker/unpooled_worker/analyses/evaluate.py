@@ -18,7 +18,7 @@ from unpooled_worker.models.discrimination import discrimination
 from unpooled_worker.models.features import label_coder
 from unpooled_worker.models.kernels import logs
 from unpooled_worker.models.scored import Scored, groups_of
-from unpooled_worker.models.tabulated import Finding, Tabulated, mean_of, powers
+from unpooled_worker.models.tabulated import RawFigures, Tabulated, mean_of, powers
 from unpooled_worker.models.variables import event_of
 from unpooled_worker.tables.coding import Coder, Factor, stated_factors
 from unpooled_worker.tables.table import Table
@@ -171,12 +171,12 @@ class _Evaluation:
             error = found.auc_std_error * np.array([1, 0.25, 1, 1])
             cells = confusion[part]
             findings += [
-                Finding([size, sides[part, 1]], [size >= least, own], rounded=by),
-                Finding(found, own, error, [move / 2, error[0] * move, move, move], hidden),
+                RawFigures([size, sides[part, 1]], [size >= least, own], rounded=by),
+                RawFigures(found, own, error, [move / 2, error[0] * move, move, move], hidden),
                 mean_of(losses[part], size, rows, own, hidden),
-                Finding([counts.sum(axis=0), counts[1]], own, rounded=by),
+                RawFigures([counts.sum(axis=0), counts[1]], own, rounded=by),
                 mean_of(sums, counts.sum(axis=0), rows, own, by or not binary),
-                Finding(cells, own & ((cells == 0) | (cells >= least)).all(axis=1, keepdims=True)),
+                RawFigures(cells, own & ((cells == 0) | (cells >= least)).all(axis=1, keepdims=True)),
             ]
         column = self._column if self._kind == "numeric" and self._column >= 0 else None
         figures, parts = self._tabulated.released(findings, self._factors, column), {}

@@ -22,7 +22,7 @@ from unpooled_worker.models.kernels import logs
 from unpooled_worker.models.matrix import DesignMatrix
 from unpooled_worker.models.newton import FitPlan
 from unpooled_worker.models.penalised import solve_penalised
-from unpooled_worker.models.tabulated import Finding, Tabulated
+from unpooled_worker.models.tabulated import RawFigures, Tabulated
 from unpooled_worker.models.variables import ModelVariable, Variables, event_of
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.tables.coding import Coder, Factor, slot_of, stated_factors
@@ -124,7 +124,7 @@ def compute(request: Scorecard, table: Table, release: Release) -> Card:
         )
         places.append(own.merged(merging, its, sizes, rates, direction))
     findings = [
-        Finding(by_bin(its, own), True, rounded=False) for its, own in zip(counts, places, strict=True)
+        RawFigures(by_bin(its, own), True, rounded=False) for its, own in zip(counts, places, strict=True)
     ]
     released = tabulated.released(findings, [Factor(outcome.column, "", event, [])])
     # The fit goes by the released counts, so that it gives back no others.

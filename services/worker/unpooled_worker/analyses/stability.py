@@ -13,7 +13,7 @@ from unpooled_worker.findings import Release
 from unpooled_worker.models.features import Categories, feature_columns, found_categories, label_coder
 from unpooled_worker.models.fine_cells import FineCells, by_bin, fine_cells
 from unpooled_worker.models.scored import Scored, groups_of
-from unpooled_worker.models.tabulated import Finding, Tabulated
+from unpooled_worker.models.tabulated import RawFigures, Tabulated
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
@@ -59,7 +59,7 @@ def compute(request: Stability, table: Table, release: Release) -> Shifts:
     counts = pool.together(
         *(partial(side.counted, *own) for side in sides for own in zip(cells, side.values, strict=True))
     )
-    bins, findings = [], list[list[Finding]]([[], []])
+    bins, findings = [], list[list[RawFigures]]([[], []])
     for at, own in enumerate(cells):
         for group in (group for group in counts[at] if group in counts[len(cells) + at]):
             both = np.array([counts[at][group], counts[len(cells) + at][group]])
@@ -68,7 +68,7 @@ def compute(request: Stability, table: Table, release: Release) -> Shifts:
             places = own.merged(merging, both, both[0], -both.sum(axis=0)) * enough
             bins.append((names[at], group, own, places))
             for its, side in zip(findings, by_bin(both, places), strict=True):
-                its.append(Finding(side[None], enough))
+                its.append(RawFigures(side[None], enough))
     if not bins:
         raise DataError("there is no column to compare")
     released = pool.together(

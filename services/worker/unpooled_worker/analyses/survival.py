@@ -19,7 +19,7 @@ from unpooled_worker.models.estimation import TEST_ERROR
 from unpooled_worker.models.families import Hazard
 from unpooled_worker.models.life_tables import LifeTable, Subjects, effective
 from unpooled_worker.models.risk_sets import rounded_times
-from unpooled_worker.models.tabulated import COUNT_STEP, Finding, Tabulated
+from unpooled_worker.models.tabulated import COUNT_STEP, RawFigures, Tabulated
 from unpooled_worker.models.timeline import Timeline
 from unpooled_worker.models.variables import event_of, named, time_of, weights_of
 from unpooled_worker.pages import Page
@@ -113,7 +113,7 @@ class _Analysis:
 
     def _released(self, values: Floats, enough: Any, errors: Any, moves: Any, rounded: Any = True) -> Figures:
         factors = [factor for factor, _, _ in self._factors[: self._grouped]]
-        return self._tabulated.released([Finding(values, enough, errors, moves, rounded)], factors)[0]
+        return self._tabulated.released([RawFigures(values, enough, errors, moves, rounded)], factors)[0]
 
     def _points(self, table: LifeTable, group: int, size: int) -> tuple[Floats, Floats, Flags]:
         """The times; the rows at risk, their effective number and the curves; and which have enough

@@ -86,19 +86,32 @@ class Design:
             zip((at for at, variable in enumerate(every) if not variable.categorical), count(), strict=False)
         )
         columns = np.array([every[at].column for at in runs], np.int64)
-        profile = rows.profile(
-            rows.values(columns), 3 if imputing or rows.table.limits.watched_levels else 2, 2 * imputing
+        levelled = {at: variable for at, variable in enumerate(every) if variable.categorical}
+        key, watched = (tuple(v.term for v in levelled.values()), picked), rows.table.limits.watched_levels
+
+        def profiled() -> Profile:
+            found = rows.profile(rows.values(columns), 3 if imputing or watched else 2, 2 * imputing)
+            _ = watched and found.levels  # now, while other rounds are under way
+            return found
+
+        profile, counted = rows.table.pool.together(
+            profiled,
+            lambda: rows.table.remembered(key, lambda: counted_factors(rows, [*key[0]])) if levelled else [],
         )
         for run in np.flatnonzero(profile.moments.infinite.any(axis=0)).tolist():
             raise DataError(f"the column {every[[*runs][run]].name!r} has an infinite value")
         if variables.weights and profile.negative[-1]:
             raise DataError(f"the weights {variables.weights.name!r} have a negative value")
-        levelled = {at: variable for at, variable in enumerate(every) if variable.categorical}
-        key = tuple(v.term for v in levelled.values()), picked
-        counted = rows.table.remembered(key, lambda: counted_factors(rows, [*key[0]])) if levelled else []
         codings = {
-            at: _coding(variable, *found, 0 if at == outcome else rows.table.limits.min_people, at == outcome)
-            for (at, variable), found in zip(levelled.items(), counted, strict=True)
+            at: _coding(
+                variable,
+                factor,
+                own,
+                people,
+                0 if at == outcome else rows.table.limits.min_people,
+                at == outcome,
+            )
+            for (at, variable), (factor, own, people) in zip(levelled.items(), counted, strict=True)
         }
         parts: list[tuple[TermPart, ...]] = [()]
         terms = [-1]

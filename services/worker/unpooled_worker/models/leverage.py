@@ -1,11 +1,12 @@
 """Finds the terms that together single out a few people, whose outcome the fit would then give back."""
 
 from decimal import Decimal
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from unpooled_worker.aggregates.products import Exact, pooled_floats
-from unpooled_worker.arrays import Flags, Floats
+from unpooled_worker.arrays import Flags, Floats, Integers
 from unpooled_worker.pages import Page
 
 from .algebra import swept
@@ -59,22 +60,41 @@ def _inverse(matrix: Exact, floors: Exact | Floats) -> Exact:
     return -swept(matrix, np.ones(len(matrix), np.bool_), floors)[0]
 
 
+class Pulls(NamedTuple):
+    """How the people share in each coefficient."""
+
+    means: Floats
+    inverse: Floats
+    decided: Flags  # by one person
+    squares: Floats  # of the shares, summed
+
+    @classmethod
+    def of(cls, design: Design, gram: Exact) -> Self | None:
+        """In one round. None if the rules for one term at a time suffice."""
+        if design.width < 2 + bool(design.codings):
+            return None
+        pool, means = design.rows.table.pool, np.append(0, (gram[0, 1:-1] / gram[0, 0]).astype(float))
+        inverse = _inverse(gram[:-1, :-1], gram.diagonal()[:-1] * Decimal("1e-23"))[1:, 1:].astype(float)
+        own = sum(design.rows.map(_page_pulls, design.matrix, means, inverse), np.zeros((2, len(inverse))))
+        return cls(
+            means, inverse, *pool.together(lambda: pool.any(own[0] > 0), lambda: pooled_floats(pool, own[1]))
+        )
+
+
 @np.errstate(all="ignore")
-def singling_out(design: Design, gram: Exact, shown: Flags) -> Flags:
-    """By coefficient. It takes two rounds, and two more if a few people have much of a shown one's variance.
+def singling_out(design: Design, gram: Exact, pulls: Pulls | None, shown: Flags, sides: Integers) -> Flags:
+    """By coefficient. It takes two rounds if a few people have much of a shown one's variance.
 
     Such people may be a skewed column's tail. They are singled out if the terms have a combination that
     is 0 for all the others, which a fit to those others finds.
     """
-    if design.width < 2 + bool(design.codings):
+    if not pulls:
         return np.zeros(design.width, np.bool_)
     rows, pool, few = design.rows, design.rows.table.pool, design.rows.table.limits.min_people - 1
-    means = np.append(0, (gram[0, 1:-1] / gram[0, 0]).astype(float))
-    inverse = _inverse(gram[:-1, :-1], gram.diagonal()[:-1] * Decimal("1e-23"))[1:, 1:].astype(float)
+    means, inverse, found, squares = pulls
     model, errors = (design.matrix, means), np.sqrt(inverse.diagonal())
-    own = sum(rows.map(_page_pulls, *model, inverse), np.zeros((2, len(inverse))))
-    found, squares = pool.any(own[0] > 0), pooled_floats(pool, own[1])
-    suspects = np.flatnonzero((squares * few > 0.25) & shown[1:] & ~found)
+    own = (sides[1:] > 0) & (squares * sides[1:] < 1.5)  # as the people of its level would have it
+    suspects = np.flatnonzero((squares * few > 0.3) & shown[1:] & ~found & ~own)
     if len(suspects):
         whole = (gram[:-1, :-1] - np.outer(gram[0, :-1], gram[0, :-1]) / gram[0, 0]).astype(float)
         whole[0, 0] = rows.count

@@ -12,7 +12,7 @@ from .cross_products import CrossProducts, is_linear
 from .crossings import crossings
 from .design import Design
 from .families import Binomial, Family
-from .leverage import singling_out
+from .leverage import Pulls, singling_out
 
 
 class Support:
@@ -27,18 +27,24 @@ class Support:
             products = CrossProducts.of(design, family, design.rows.table.pool, raw=True)
         counted = family.discrete and not isinstance(family, Binomial)
         self._gram = products.gram
-        self._cells = cells = Cells.of(design, products.gram, counted, reported)
+        cells, (crossed, self._events), pulls = design.rows.table.pool.together(
+            lambda: Cells.of(design, self._gram, counted, reported),
+            lambda: crossings(design, counted),
+            lambda: Pulls.of(design, self._gram),
+        )
+        self._cells: Cells = cells
         sides = cells.effective(design, products.gram) if design.matrix.weights else cells.sides
         self.either, self.between = int(least_count(n, sides[0, 0], *sides[:, -1])), cells.between
         self.overall = self.either
         if design.formula.times:
             self.overall = int(least_count(n, sides[0, 0], sides[0, -1]))
-        crossed, self._events = crossings(design, counted)
         misplaced = np.zeros(design.width, np.int64)
         for at in (at for at, coding in design.codings.items() if coding.misplaced):
             misplaced[design.having(at)] = misplaced[0] = 1
         people = least_count(self.overall, cells.for_terms(sides), crossed, misplaced)
-        alone = singling_out(design, products.gram, people >= limits.min_people)
+        alone = singling_out(
+            design, products.gram, pulls, people >= limits.min_people, cells.for_terms(sides)
+        )
         self.people = least_count(people, alone.astype(np.int64))
         if family.discrete and family.link == ("log" if counted else "logit") and design.fitted[0]:
             self.certain = cells.certain(limits.min_people)

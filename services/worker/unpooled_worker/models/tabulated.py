@@ -16,7 +16,7 @@ from unpooled_worker.tables.rows import Rows
 COUNT_STEP = 5
 
 
-class Finding(NamedTuple):
+class RawFigures(NamedTuple):
     """The others broadcast to the shape of the values."""
 
     values: Any
@@ -39,7 +39,7 @@ class Tabulated:
         self.too_few = rows.people < rows.table.limits.min_people
 
     def released(
-        self, findings: Sequence[Finding], factors: Sequence[Factor] = (), column: int | None = None
+        self, findings: Sequence[RawFigures], factors: Sequence[Factor] = (), column: int | None = None
     ) -> list[Figures]:
         """They rest on the people at each level of the `factors`, and may hold the spread of a `column`."""
         rows, shapes = self.rows, [np.shape(finding.values) for finding in findings]
@@ -69,11 +69,11 @@ class Tabulated:
 
 
 @np.errstate(all="ignore")
-def mean_of(sums: Floats, count: Any, rows: Rows, enough: bool, rounded: bool) -> Finding:
+def mean_of(sums: Floats, count: Any, rows: Rows, enough: bool, rounded: bool) -> RawFigures:
     """From the sums of the first, second and fourth powers. The last bounds the largest value."""
     mean = sums[0] / count
     error, move = np.sqrt((sums[1] / count - mean * mean).clip(0) / count), np.sqrt(np.sqrt(sums[2])) / count
-    return Finding(mean, enough, error, move * rows.most_rows(), rounded)
+    return RawFigures(mean, enough, error, move * rows.most_rows(), rounded)
 
 
 def powers(values: Floats) -> Floats:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any, cast
 
+from unpooled.analyses.boost import Boost
 from unpooled.analyses.evaluate import Evaluate, Evaluation
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import Request
-from unpooled.scoring.scorers import Scorer
+from unpooled.scoring.scorers import Scorer, TreeScorer
 from unpooled.transport.collectives import Array, BlockingGroup
 from unpooled_worker.disclosure.release import ExactRelease
 from unpooled_worker.tables.table import Table
@@ -57,6 +58,8 @@ def record_gain(request: Request[Any, Any], table: Table, pooled: Scorer | None)
     held_out, found = alone.others[vars(request)["gain"]], dict[str, Any]()
     try:
         found["pooled"] = _metrics(held_out, pooled)
+        if isinstance(request, Boost) and isinstance(pooled, TreeScorer):
+            request = request.with_objective(pooled.objective)
         own = analysis(request.kind).compute(request, alone, ExactRelease())
         found["own"] = _metrics(held_out, request.scorer(own))
     except (DataError, LimitError, PolicyError, UsageError) as error:  # which must not reach the others

@@ -67,7 +67,9 @@ class WorkerSettings(RankSettings, ServiceSettings):
         None,
         description="This party's own Dask scheduler, if it has one, as tcp://host:port or tls://host:port.",
     )
-    models_dir: Path | None = None  # for a local federation, whose parties' state goes when it ends
+    models_dir: Path | None = Field(
+        None, description="For the models that it helps to train; unless set, beside the audit log."
+    )
     pulse_path: Path | None = Field(None, description="A file to keep fresh, for `unpooled pulse` to check.")
 
     @property

@@ -24,32 +24,39 @@ from .scratch import Scratch
 
 _KEYS = (1 << NARROW_BITS) - 1
 _WEIGHT_BITS = 44  # of all the rows' weights, so that those of many columns can be added up
+CUT_WEIGHT_BITS = 18  # of one row's own
 _BYTES_A_BIN = 1 << 13  # what a search holds at its widest
 _MAX_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Hessians:
-    """The rows' weights: their hessians over all classes, whose pooled sum has at most `bits` bits."""
+class CutWeights:
+    """The rows' hessians over all classes or, with a `top`, their own weights.
+
+    Their pooled sum has `bits`.
+    """
 
     scratch: Scratch
     bits: int
+    top: int | None = None
 
     def of(self, page: Page) -> Integers:
         with self.scratch.rows(page) as rows:
+            if self.top is not None:
+                return np.asarray(np.ceil(np.ldexp(rows.weights[0], CUT_WEIGHT_BITS - self.top)), np.int64)
             return np.asarray(-(-rows.gradients[..., 1].sum(axis=0) >> max(self.bits - _WEIGHT_BITS, 0)))
 
 
 def _count(
-    page: Page, slots: Integers, firsts: Integers, shift: int, digits: int, hessians: Hessians | None
+    page: Page, slots: Integers, firsts: Integers, shift: int, digits: int, weighing: CutWeights | None
 ) -> NDArray[Any]:
-    weights = [starts_of(hessians.of(page)[page.arrays["indices"]])] if hessians else []
+    weights = [starts_of(weighing.of(page)[page.arrays["indices"]])] if weighing else []
     return count_digits(page, slots, firsts, shift, digits, True, *weights)
 
 
-def _present(page: Page, slots: Integers, hessians: Hessians | None) -> Integers:
+def _present(page: Page, slots: Integers, weighing: CutWeights | None) -> Integers:
     """For each slot, the count and the weight of the rows that have a value."""
-    lanes = np.array([np.ones(page.rows, np.int64), *([hessians.of(page)] if hessians else [])])
+    lanes = np.array([np.ones(page.rows, np.int64), *([weighing.of(page)] if weighing else [])])
     holes = np.flatnonzero(np.isnan(page.values))
     rows = page.arrays["indices"][holes] if page.sparse else holes % page.rows
     before = np.array([starts_of(lane[rows]) for lane in lanes])
@@ -73,29 +80,29 @@ class CutFinder:
     sparse: bool  # a missing value counts as 0
     memory: int
 
-    def cut(self, slots: Integers, hessians: Hessians | None) -> tuple[NDArray[np.float32], Integers]:
+    def cut(self, slots: Integers, weighing: CutWeights | None) -> tuple[NDArray[np.float32], Integers]:
         """Every slot's ascending cuts, and how many each has. A value below a cut is in an earlier bin."""
         step = min(max(self.memory // (self.max_bin * _BYTES_A_BIN), 1), _MAX_AT_ONCE)
-        parts = [self._cut(slots[at : at + step], hessians) for at in range(0, len(slots), step)]
+        parts = [self._cut(slots[at : at + step], weighing) for at in range(0, len(slots), step)]
         cuts, sizes = zip((np.zeros(0, np.float32), slots[:0]), *parts, strict=True)
         return np.concatenate(cuts), np.concatenate(sizes)
 
-    def _cut(self, slots: Integers, hessians: Hessians | None) -> tuple[NDArray[np.float32], Integers]:
-        most = [self.rows.count, *([2 << min(hessians.bits, _WEIGHT_BITS)] if hessians else [])]
+    def _cut(self, slots: Integers, weighing: CutWeights | None) -> tuple[NDArray[np.float32], Integers]:
+        most = [self.rows.count, *([2 << min(weighing.bits, _WEIGHT_BITS)] if weighing else [])]
         zeros = np.zeros((len(slots), len(most)), np.int64)
 
         def count(places: Integers, shift: int, digits: int) -> Integers:
             groups, firsts = places >> NARROW_BITS, places & _KEYS
-            kind = SORTED_WITH_ROWS if hessians else SORTED
+            kind = SORTED_WITH_ROWS if weighing else SORTED
             sums = np.zeros((len(places), digits, len(most)), np.int64)
-            for part in self.rows.map(_count, slots[groups], firsts, shift, digits, hessians, kind=kind):
+            for part in self.rows.map(_count, slots[groups], firsts, shift, digits, weighing, kind=kind):
                 sums += part
             near = np.flatnonzero((firsts <= NARROW_ZERO) & (firsts + (digits << shift) > NARROW_ZERO))
             sums[near, NARROW_ZERO - firsts[near] >> shift] += zeros[groups[near]]
             return sums
 
         # Sorted pages leave the zeros out.
-        present = self.rows.map(_present, np.full_like(slots, -1) if self.sparse else slots, hessians)
+        present = self.rows.map(_present, np.full_like(slots, -1) if self.sparse else slots, weighing)
         zeros += sum(present, zeros * 0) - count(np.arange(len(slots)) << NARROW_BITS, NARROW_BITS, 1)[:, 0]
 
         def search(choose: Callable[[Runs], Flags], digit_bits: int) -> Runs:

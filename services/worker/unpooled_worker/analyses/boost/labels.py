@@ -24,7 +24,7 @@ from .gradients import LOGISTIC, LOSSES, POISSON, SOFTMAX, SQUARED
 LARGEST_LABEL = 1e18  # its square is still a float32
 
 
-class Labels(NamedTuple):
+class Target(NamedTuple):
     classes: list[Label]
     coder: Coder | None  # to the classes
     base_score: Figures  # as XGBoost stores it: a probability, a mean, or each class's margin
@@ -82,7 +82,7 @@ def _weighted(request: Boost, rows: Rows, coder: Coder | None, size: int) -> Flo
     return np.asarray(totals if coder else sums / totals)
 
 
-def found_labels(request: Boost, rows: Rows, release: Release, known: list[Label] | None) -> Labels:
+def found_labels(request: Boost, rows: Rows, release: Release, known: list[Label] | None) -> Target:
     """`known` has the classes of the training."""
     loss, table, name = LOSSES[str(request.objective)], rows.table, request.term.column
     what = f"the label {name!r}" + ("" if known is None else f" of {table.name!r}")
@@ -93,7 +93,7 @@ def found_labels(request: Boost, rows: Rows, release: Release, known: list[Label
             mean = mean.following(_weighted(request, rows, None, 1))
         if loss == POISSON and known is None and not np.float32(mean.values[0]):
             raise DataError(f"{what} is 0 in every row, which {request.objective} cannot fit")
-        return Labels([], None, mean)
+        return Target([], None, mean)
     column = table.columns.find([name])
     if rows.summary(column).counts[MISSING, 0]:
         raise DataError(f"{table.party}: {what} is missing in some rows; leave those rows out")
@@ -109,7 +109,7 @@ def found_labels(request: Boost, rows: Rows, release: Release, known: list[Label
     )
     sizes = np.array([counts.get(level, 0) for level in classes], float)
     sizes = _weighted(request, rows, coder, len(classes)) if request.weights else sizes
-    return Labels(classes, coder, release.within_limits(_class_scores(request, sizes / math.fsum(sizes))))
+    return Target(classes, coder, release.within_limits(_class_scores(request, sizes / math.fsum(sizes))))
 
 
 def _class_counts(request: Boost, rows: Rows, column: Integers, what: str) -> dict[Label, int]:

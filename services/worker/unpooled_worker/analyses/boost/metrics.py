@@ -10,7 +10,6 @@ from unpooled.exact.elementary import exp, log, log_one_plus
 from unpooled.exact.fixed import Fixed, limb_range, ratio
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import DataError
-from unpooled_worker.aggregates.binned import pooled_tops
 from unpooled_worker.aggregates.powers import sum_powers
 from unpooled_worker.aggregates.search import Runs, refine
 from unpooled_worker.aggregates.sorted_scan import narrow_keys
@@ -78,17 +77,11 @@ def _count_scores(
     return (sums + np.bincount(cells + 2, minlength=size)).reshape(-1, digits, 3)
 
 
-def _largest_weight(page: Page, scratch: Scratch) -> float:
-    with scratch.rows(page) as rows:
-        return float(rows.weights.max())
-
-
 def _ordered(sample: Sample, pool: Pool, rounds: int, least: int) -> Integers:
     """Each class's weight in runs of scores, which are split while they hold both."""
     scale = most = 1.0
     if sample.scratch.request.weights:
-        top = pooled_tops(pool, np.array([[0, *sample.scan(_largest_weight)]]))[0]
-        scale, most = 2.0 ** (_WEIGHT_BITS - top), 2**_WEIGHT_BITS
+        scale, most = 2.0 ** (_WEIGHT_BITS - sample.weights_top), 2**_WEIGHT_BITS
 
     def count(firsts: Integers, shift: int, digits: int) -> Integers:
         parts = sample.scan(_count_scores, rounds, scale, firsts, shift, digits)

@@ -19,7 +19,7 @@ from unpooled_worker.tables.coding import Coder
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
-from .labels import Labels, found_labels, released_mean, require_numbers, usual_objective
+from .labels import Target, found_labels, released_mean, require_numbers, usual_objective
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _rows(request: Boost, table: Table, columns: Integers) -> Rows:
     return replace(rows, table=table)
 
 
-def _reading(request: Boost, rows: Rows, features: Features, labels: Labels) -> tuple[Rows, Reading]:
+def _reading(request: Boost, rows: Rows, features: Features, labels: Target) -> tuple[Rows, Reading]:
     def slot(name: str | None) -> int | None:
         return int(rows.slots[rows.table.columns.find([name])[0]]) if name else None
 

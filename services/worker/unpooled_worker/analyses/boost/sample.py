@@ -1,11 +1,13 @@
 """A party's rows of the training or the validation dataset, for the length of a run."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from unpooled.scoring.scorers import TreeScorer, first_margin
+from unpooled_worker.aggregates.binned import pooled_tops
 from unpooled_worker.pages import Page
 from unpooled_worker.tables.row_keys import Words
 from unpooled_worker.tables.rows import Rows
@@ -35,6 +37,11 @@ def _start(
         rows.draws[:] = 0 if drawn is None else drawn[page.first_row :][: page.rows]
 
 
+def _largest_weight(page: Page, scratch: Scratch) -> float:
+    with scratch.rows(page) as rows:
+        return float(rows.weights.max())
+
+
 class Sample:
     index: Index
 
@@ -46,6 +53,12 @@ class Sample:
         self.in_turn = engine.threads == 1 and not engine.remote  # then a page waits for the one before
         start = np.array([[first_margin(objective, score)] for score in plan.base_score.values.tolist()])
         list(self.rows.map(_start, scratch, reading, start, plan.earlier, drawn))
+
+    @cached_property
+    def weights_top(self) -> int:
+        """No party has a weight past 2 to this power. It takes a round."""
+        own = np.array([[0, *self.rows.map(_largest_weight, self.scratch)]])
+        return int(pooled_tops(self.rows.table.pool, own)[0])
 
     def rebin(self, bins: FeatureBins) -> None:
         self.index = Index(bins, self.features.slots, self.features.coders)

@@ -12,7 +12,7 @@ from unpooled_worker.tables.draws import draws, page_people
 from unpooled_worker.tables.table import Table
 
 from .bins import FeatureBins, cell_counts
-from .cuts import CutFinder, Hessians
+from .cuts import CUT_WEIGHT_BITS, CutFinder, CutWeights
 from .forest import Forest
 from .gradients import LOSSES, SQUARED, Scale, differentiate
 from .growth import Growth
@@ -91,17 +91,21 @@ class Training:
 
     def prepare(self, bins: Binning | None = None) -> Binning | None:
         """Finds the bins that hold for all rounds, unless another fit to the same rows has."""
-        if not self._approx:
-            self._rebin(*(bins := bins or self._cut(None)))
+        if self._approx:
+            return None
+        if not bins and self._request.weights:
+            bits = CUT_WEIGHT_BITS + self._train.rows.count.bit_length()
+            bins = self._cut(CutWeights(self._train.scratch, bits, self._train.weights_top))
+        self._rebin(*(bins := bins or self._cut(None)))
         return bins
 
-    def _cut(self, hessians: Hessians | None) -> Binning:
+    def _cut(self, weighing: CutWeights | None) -> Binning:
         plan, slots = self._plan, self._train.features.slots
         sizes = np.array([len(plan.categories.get(name, ())) + 1 for name in plan.features])
         finder = CutFinder(
             self._train.rows, self._pool, self._request.max_bin, plan.least, plan.sparse, plan.memory
         )
-        cuts, counts = finder.cut(slots[sizes == 1], hessians)
+        cuts, counts = finder.cut(slots[sizes == 1], weighing)
         sizes[sizes == 1] = counts + 2
         return cuts, sizes
 
@@ -141,7 +145,7 @@ class Training:
             exponents = self._differentiate(scale)
             if self._approx:
                 bits = int(scale.bits[1]) + (rows * self._train.scratch.classes).bit_length()
-                self._rebin(*self._cut(Hessians(self._train.scratch, bits)))
+                self._rebin(*self._cut(CutWeights(self._train.scratch, bits)))
             growth = Growth(
                 self._request, self._plan, self._pool, self._train, self._cell_counts(), scale, rounds
             )
