@@ -32,7 +32,7 @@ async def test_every_release_of_xgboost_predicts_alike(tmp_path):
     if len(others := sorted(Path(sys.prefix, "xgboost").glob("*"))) < 3:
         unavailable("`python run.py install` brings the other releases of XGBoost")
     frame, wanted = table(600), {}
-    frame["ward"] = frame.ward.replace({"e": "Évry", "q": "Nîmes", "t": "日本"})
+    frame["ward"] = ("ward " + frame.ward).replace({"ward e": "Évry", "ward q": "Nîmes", "ward t": "日本"})
     frame.to_csv(tmp_path / "rows.csv", index=False)
     async with cluster(dealt(frame)) as running:
         for objective, label in LABELS.items():

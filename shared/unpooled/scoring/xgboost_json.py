@@ -73,10 +73,12 @@ def _spellings(labels: list[Label]) -> Spellings:
     """
     texts = [*map(str, labels)]
     found, joined = {text.encode(): at for at, text in enumerate(texts)}, "".join(texts).encode()
+    every = dict(found)
     for at, (start, stop) in enumerate(pairwise(accumulate(map(len, texts), initial=0))):
         for garbled in (joined[start:stop], texts[at].encode()[: stop - start]):
-            found.setdefault(garbled, at)
-    return found
+            if every.setdefault(garbled, at) != at:
+                return found  # one would pass for another, so those releases must refuse the column
+    return every
 
 
 def _encoder(columns: list[list[Label]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from unpooled.analyses.boost import Boost
 from unpooled.analyses.evaluate import Evaluate, Evaluation
 from unpooled.exact.pool import MaskedPool
-from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
+from unpooled.protocol.errors import UnpooledError, UsageError
 from unpooled.protocol.replies import Answered
 from unpooled.protocol.requests import Request
 from unpooled.scoring.scorers import Scorer, TreeScorer
@@ -62,6 +62,6 @@ def record_gain(request: Request[Any, Any], table: Table, pooled: Scorer | None)
             request = request.with_objective(pooled.objective)
         own = analysis(request.kind).compute(request, alone, ExactRelease())
         found["own"] = _metrics(held_out, request.scorer(own))
-    except (DataError, LimitError, PolicyError, UsageError) as error:  # which must not reach the others
+    except UnpooledError as error:  # which must not reach the others
         found["reason"] = f"with this party's rows alone, {error}"
     table.record("gain", **found)
