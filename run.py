@@ -30,6 +30,7 @@ def install(extras: str) -> None:
         for version in OTHER_PEERS:
             target = ["--no-deps", "--upgrade", "--target", HOME / "xgboost" / version]
             subprocess.run([*pip, *target, f"xgboost-cpu=={version}"], check=True)
+    subprocess.run([PYTHON, "-m", "unpooled_worker.precompile"], check=True)
     done.touch()
 
 
@@ -41,7 +42,7 @@ def main(command: str = "--help", *arguments: str) -> None:
     install("[test,lint]")
     steps = {
         "install": [],
-        "test": [["python", "tests/compile_kernels.py"], ["pytest", "-q", "-n", "3", *arguments]],
+        "test": [["python", "-m", "unpooled_worker.precompile"], ["pytest", "-q", "-n", "3", *arguments]],
         "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
     }
     for tool, *flags in steps[command]:

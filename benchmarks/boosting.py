@@ -19,7 +19,7 @@ import harness
 
 PARTIES, ROWS, COLUMNS = 3, 300_000, 28
 PARAMETERS: dict[str, Any] = {"objective": "binary:logistic", "max_depth": 6, "max_bin": 256}
-LINKS = {"loopback": (50, 1.5), "slow": (20, 2.0)}  # trees, and the ratio to reach
+LINKS = {"loopback": (50, 2.0), "slow": (20, 2.5)}  # trees, and the ratio to reach
 WORKER = [*harness.TRACKER[:-1], "worker"]
 
 
@@ -61,7 +61,7 @@ def theirs(folder: Path, link: str, trees: int) -> float:
         return max(float(party.communicate(timeout=600)[0].splitlines()[-1]) for party in parties)
 
 
-async def ours(folder: Path, link: str, trees: int) -> tuple[float, str]:
+async def ours(folder: Path, link: str, trees: int, folds: int | None = None) -> tuple[float, str]:
     """The first request on a loaded table, so it includes sorting, the cut points and the gradient index."""
     import unpooled
 
@@ -80,7 +80,7 @@ async def ours(folder: Path, link: str, trees: int) -> tuple[float, str]:
             await (await federation.dataset("tiny")).boost(label, trees=1, **PARAMETERS)  # loads the kernels
             federation.stats.clear()
             spent, start = sum(harness.cpu_seconds(p.pid) for p in processes), time.perf_counter()
-            model = await data.boost(label, trees=trees, **PARAMETERS)
+            model = await data.boost(label, trees=trees, folds=folds, **PARAMETERS)
             seconds = time.perf_counter() - start
             spent = sum(harness.cpu_seconds(p.pid) for p in processes) - spent
     model.save(folder / "unpooled.json")
@@ -123,6 +123,8 @@ def main() -> None:
             print(f"{peer / own:.2f}x (target {target}x)\n  unpooled: {runs[-1][1]}")
             losses = [f"{side} {log_loss(folder / f'{side}.json'):.4f}" for side in ("unpooled", "xgboost")]
             print(f"  held-out log loss: {', '.join(losses)}", flush=True)
+            folded = asyncio.run(ours(folder, link, trees, 5))[0]
+            print(f"  five folds and the whole fit: {folded:.2f} s, {folded / own:.2f} times one fit")
 
 
 if __name__ == "__main__":

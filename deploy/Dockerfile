@@ -8,7 +8,8 @@ ARG PIP_OPTIONS=""
 WORKDIR /source
 COPY . .
 RUN python3 -m venv /opt/unpooled \
- && /opt/unpooled/bin/pip install --no-cache-dir ${PIP_OPTIONS} -c constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+ && /opt/unpooled/bin/pip install --no-cache-dir ${PIP_OPTIONS} -c constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
+ && /opt/unpooled/bin/python -P -m unpooled_worker.precompile
 
 FROM ${BASE}
 COPY --from=build /opt/unpooled /opt/unpooled

@@ -1,13 +1,20 @@
-"""How the few loops that numpy cannot make fast are compiled."""
+"""How the few loops that numpy cannot make fast are compiled: at first use, and once for a machine."""
 
+import os
+import shutil
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any, cast
 
 import numba
 import numpy as np
 from numba import types
+lazy import filelock
+
+from unpooled.folders import cache_folder
 
 # numba loads scipy's BLAS if it finds one, which slows a worker's start. No kernel calls it.
 if "scipy.linalg" not in sys.modules:
@@ -17,6 +24,13 @@ if "scipy.linalg" not in sys.modules:
     finally:
         del sys.modules["scipy.linalg"]
 
+# An install that cannot be written to is compiled into the user's own folder, or else into a temporary one.
+if not numba.config.CACHE_DIR and not os.access(Path(__file__).parent, os.W_OK):
+    numba.config.CACHE_DIR = str(cache_folder() / "kernels")
+
+_PATIENCE = 120  # seconds, for another process's compiler
+KERNELS: list[Kernel] = []
+
 
 def _type(code: str) -> Any:
     scalar = numba.from_dtype(np.dtype(code.lstrip("!").partition("[")[0]))
@@ -25,15 +39,59 @@ def _type(code: str) -> Any:
     return types.Array(scalar, code.count(":"), "C", readonly=not code.startswith("!"))
 
 
+class Kernel:
+    def __init__(self, function: Callable[..., Any], arguments: str) -> None:
+        self._function, self._arguments = function, arguments
+        self._compiled: Any = None
+        KERNELS.append(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._compiled and not self.load(0):
+            # Another process is compiling it, so this one takes on others that both may need.
+            for other in [*KERNELS]:
+                if not self.load(0):
+                    other.load(0)
+            self.load(_PATIENCE)
+        return self._compiled(*arguments)
+
+    def load(self, patience: float = _PATIENCE) -> bool:
+        """From the cache, or into it. False if another process was at it for too long."""
+        if self._compiled:
+            return True
+        options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+        dispatcher = numba.njit(**options)(self._function)
+        with suppress(RuntimeError):  # there is no folder to write in
+            dispatcher.enable_caching()
+        signature, lock = tuple(map(_type, self._arguments.split())), None
+        if folder := dispatcher.stats.cache_path:
+            name = f"{self._function.__module__}.{self._function.__name__}-{self._arguments[:2]}.lock"
+            lock = filelock.FileLock(Path(folder, name))
+        try:
+            with lock.acquire(patience) if lock else nullcontext():
+                self._take_over(folder)
+                dispatcher.compile(signature)
+        except filelock.Timeout:
+            if not patience:
+                return False
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        self._compiled = dispatcher
+        return True
+
+    def _take_over(self, folder: str | None) -> None:
+        """What was compiled into an install before it was made read-only, where numba would not look."""
+        source = Path(self._function.__code__.co_filename)
+        for path in source.with_name("__pycache__").glob(f"{source.stem}.{self._function.__name__}-*.nb?"):
+            if folder and not Path(folder, path.name).exists():
+                shutil.copyfile(path, Path(folder, path.name))
+
+
 def kernel[Function: Callable[..., Any]](arguments: str) -> Callable[[Function], Function]:
-    """Compile once, for arguments such as "f8[:] !i8[::] i8": a colon a dimension, and ! if written to.
+    """For arguments such as "f8[:] !i8[::] i8": a colon a dimension, and ! if written to.
 
     Stated types keep read-only pages and plain arrays from being compiled for twice.
     """
-    signature = tuple(map(_type, arguments.split()))
-    return cast(
-        Callable[[Function], Function], numba.njit(signature, cache=True, nogil=True, error_model="numpy")
-    )
+    return lambda function: cast(Any, Kernel(function, arguments))
 
 
 def inline[Function: Callable[..., Any]](function: Function) -> Function:

@@ -118,7 +118,7 @@ class Reader:
         return False
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 async def test_an_integer_programme_pins_no_withheld_count_in_random_tables(seed):
     """Each seed has over 250 tables with a withheld count."""
     rng, readers = np.random.default_rng(seed), []

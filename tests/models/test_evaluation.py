@@ -146,8 +146,9 @@ async def test_a_scorecard_is_a_logistic_model_of_its_evidence_and_exports_its_p
         assert card.information_values[name] == pytest.approx((counts / counts.sum()).diff(axis=1)[1] @ -woe)
         evidence[name] = -places.map(woe)
     database.close()
-    wanted = sm.Logit(table.died, sm.add_constant(pd.DataFrame(evidence))).fit(disp=0).params
-    assert [card.intercept, *card.coefficients.values()] == pytest.approx(wanted, abs=1e-7)
+    used = {name: slope for name, slope in card.coefficients.items() if slope}
+    wanted = sm.Logit(table.died, sm.add_constant(pd.DataFrame(evidence)[[*used]])).fit(disp=0).params
+    assert min(used.values()) > 0 and [card.intercept, *used.values()] == pytest.approx(wanted, abs=1e-7)
     *numbers, missing = card.bins["x"]
     assert (
         missing["bin"] == "missing"
@@ -208,6 +209,22 @@ async def test_under_the_rules_bins_and_bands_have_enough_people_and_a_changed_m
     assert not {band["low"] for band in found.calibration} & {*predicted}
     assert "rare" not in str([card.to_dict(), parts.to_dict()]) and "brier" in parts.groups["i"]["rounded"]
     assert {"false_positives", "true_negatives"} <= parts.confusion[0]["withheld"].keys()
+
+
+async def test_under_the_rules_no_mean_gives_a_person_back_and_a_new_category_shows():
+    table = cohort(3000).assign(one=lambda t: (t.index == 5) * 123456.78, three=lambda t: (t.index < 3) * 1)
+    table = table.assign(
+        id=table.index.where(table.index > 39, 0), new=(table.index % 2 == 0) & (table.index > 1490)
+    )
+    async with cluster(unequal(table, "id"), policy=TRUSTING, person="id") as running:
+        data = running.data.derive(web="if(new, 'web', 'branch')")
+        for score in ("one", "three"):
+            found = await data.evaluate(score=score, outcome="died")
+            assert [band["predicted"] for band in found.calibration] == [None] and found.brier is None
+        model = await data.glm("died ~ x + arm", family="binomial")
+        parts = await data.derive(g="if(days < 31, 'few', stage)").evaluate(model, by="g")
+        shift = await data.filter("new").stability(data.filter("not new or days < 31"), columns=["web"])
+    assert not parts.withheld.keys() - {"confusion"} and shift.psi["web"] > 2
 
 
 async def test_each_party_alone_learns_its_gain():

@@ -6,7 +6,8 @@ from unpooled.protocol.figures import Figures
 from unpooled.protocol.messages import Model
 from unpooled.protocol.syntax import literal, quoted
 from unpooled.protocol.terms import Label, Range, written
-from unpooled.scoring.frames import as_number, place_among
+from unpooled.protocol.types import date_text
+from unpooled.scoring.frames import checked_number, place_among
 
 
 class Binned(Model):
@@ -14,6 +15,7 @@ class Binned(Model):
     labels: list[Label]  # of categories
     places: list[int]  # the bin of each label, and then of any other; and last, that of a missing value
     counts: Figures  # by side and bin
+    dated: bool = False
 
     @property
     def titles(self) -> list[str]:
@@ -21,7 +23,12 @@ class Binned(Model):
         if self.edges:
             ends = [-math.inf, *self.edges.values.tolist(), math.inf]
             for own, low, high in zip(titles, ends, ends[1:], strict=False):
-                own.append(str(Range(low, high)))
+                sides = [
+                    f"{sign} {date_text(end)}"
+                    for sign, end in ((">=", low), ("<", high))
+                    if self.dated and math.isfinite(end)
+                ]
+                own.append(" and ".join(sides) or str(Range(low, high)))
         for name, place in zip(
             [*map(written, self.labels), *["other"] * bool(self.labels), "missing"], self.places, strict=True
         ):
@@ -35,9 +42,16 @@ class Binned(Model):
         """
         column, cases = quoted(name), list[tuple[str, str]]()
         if self.edges:
-            column = column if plain else f"nullif({as_number(column)}, 'nan')"
+            column = column if plain else f"nullif({checked_number(name)}, 'nan')"
             for edge, value in zip(self.edges.values.tolist(), values, strict=False):
-                cases.append((f"{column} {Range(high=edge)}", value))
+                cases.append(
+                    (
+                        f"{column} < timestamp '{date_text(edge)}'"
+                        if plain and self.dated
+                        else f"{column} {Range(high=edge)}",
+                        value,
+                    )
+                )
         for place in dict.fromkeys(self.places[:-2]):
             own = [at for at, its in enumerate(self.places[:-2]) if its == place]
             listed = ", ".join(literal(self.labels[at]) if plain else str(at + 1) for at in own)
@@ -47,6 +61,14 @@ class Binned(Model):
         other = values[len(cases) if self.edges else self.places[-2]]
         whens = "".join(
             f" when {case} then {value}"
-            for case, value in [(f"{column} is null", values[self.places[-1]]), *cases]
+            for case, value in [
+                (
+                    f"{column} is null"
+                    if plain or self.edges
+                    else f"coalesce(trim({column}::text), '') = ''",
+                    values[self.places[-1]],
+                ),
+                *cases,
+            ]
         )
         return f"(case{whens} else {other} end)"

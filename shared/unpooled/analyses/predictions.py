@@ -1,7 +1,10 @@
 """What a fitted regression predicts, as SQL."""
 
 import math
+import re
 from typing import Any
+
+import numpy as np
 
 from unpooled.analyses.models import Fitted, ModelRequest
 from unpooled.analyses.splines import pieces
@@ -48,7 +51,10 @@ def _has_level(variable: Predictor, level: Label | None) -> str:
     if (term := variable.term).is_event:
         return f"({'not ' * (level == 'no')}{_event(variable)})"
     if not term.edges:
-        return f"({_column(variable)} = {literal(level)})"
+        is_word = isinstance(level, str) and not re.match(r"\d{4}-\d\d-\d\d", level)
+        kind = "boolean" if level in ("false", "true") else "text" if is_word else None
+        column = f"try_cast({_column(variable)} as {kind})" if kind else _column(variable)
+        return f"({column} = {literal(level)})"
     bounds = (-math.inf, *term.edges, math.inf)
     bins = {str(Range(*bounds[at : at + 2])): bounds[at : at + 2] for at in range(len(bounds) - 1)}
     return _within(_column(variable), *bins[str(level)])
@@ -76,8 +82,11 @@ def sum_sql(terms: list[str]) -> str:
 def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str:
     """A mixed model's is for a group whose random effects are 0."""
     formula, estimates = request.model, reply.estimates[0, : len(reply.factors)]
-    if estimates.withheld.any() or len(reply.factors) < reply.parameters or not reply.factors:
-        names = [name for (_, name), gone in zip(reply.terms, estimates.withheld, strict=False) if gone]
+    # The rows of a level whose label is withheld get no prediction, so the others can do without its terms.
+    needed = np.array([all(level is not None for _, level in own) for own in reply.factors], np.bool_)
+    lacking = estimates.withheld & needed
+    if lacking.any() or len(reply.factors) < reply.parameters or not reply.factors:
+        names = [name for (_, name), gone in zip(reply.terms, lacking, strict=False) if gone]
         raise PolicyError(
             f"the model predicts nothing without {', '.join(names[:5]) or 'its hidden terms'}; merge a "
             "rare level "
@@ -91,7 +100,8 @@ def expression(reply: Fitted, request: ModelRequest[Any, Any], what: str) -> str
 
     terms = [
         " * ".join([double_sql(estimate), *(factor(*each) for each in factors)])
-        for estimate, factors in zip(estimates.values, reply.factors, strict=True)
+        for estimate, factors, used in zip(estimates.values, reply.factors, needed, strict=True)
+        if used
     ]
     linear = sum_sql(terms + ([_as_number(formula.offset)] if formula.offset else []))
     known = [

@@ -62,6 +62,9 @@ def forest(terms: dict[str, Figured], confidence: float, ratio: str | None) -> d
     keys = [ratio, f"{ratio}_ci_low", f"{ratio}_ci_high"] if ratio else ["estimate", "ci_low", "ci_high"]
     grid = Grid(["term", *keys], [[term, *map(cells.get, keys)] for term, cells in terms.items()])
     title = f"{keys[0].replace('_', ' ').capitalize()} with its {confidence * 100:g}% interval"
+    title = (
+        title if any(cells["ci_low"] is not None for cells in terms.values()) else title.partition(" with")[0]
+    )
     return {title: plots.forest(grid, ratios=bool(ratio))} if terms else {}
 
 

@@ -17,6 +17,7 @@ from unpooled.render.result import Result
 lazy from unpooled.render import lines
 
 PREDICTION = "@prediction"
+_WITHHELD_ROWS = 5  # stand for a count that is too small to show
 
 
 class Shifts(Reply):
@@ -25,9 +26,13 @@ class Shifts(Reply):
 
 
 def _index(bins: Binned) -> Cell:
-    shares = np.where(bins.counts.values == 0, 0.5, bins.counts.values)  # an empty bin would make it infinite
-    before, after = shares / bins.counts.values.sum(axis=1, keepdims=True)
-    return following(float((after - before) @ np.log(after / before)), *bins.counts.cells())
+    counts = bins.counts
+    if counts.withheld.all(axis=1).any() or not np.nansum(counts.values, axis=1).all():
+        return following(None, *counts.cells())
+    shares = np.where(counts.withheld, _WITHHELD_ROWS, counts.values)
+    # An empty bin would make it infinite.
+    before, after = np.where(shares == 0, 0.5, shares) / shares.sum(axis=1, keepdims=True)
+    return following(float((after - before) @ np.log(after / before)), *counts[~counts.withheld].cells())
 
 
 class PopulationStability(Result):

@@ -15,7 +15,7 @@ from unpooled.protocol import errors
 from unpooled.protocol.errors import DataError, DeadlineError, PolicyError, UnpooledError, UsageError
 from unpooled.protocol.messages import Model, Progress, Status
 from unpooled.protocol.requests import OnProgress, Request
-from unpooled.protocol.studies import POSTED_KINDS, Lookup, Proposal, Standing, text_digest
+from unpooled.protocol.studies import POSTED_KINDS, PREPARE, Lookup, Proposal, Standing, text_digest
 from unpooled.render.grid import Grid
 from unpooled.render.result import Result
 from unpooled.security.envelopes import SignedAnswer
@@ -118,18 +118,27 @@ class Studies:
                 for party in status.waiting
             ]
             raise errors.ApprovalError(f"study {status.id} is not approved by {', '.join(states)}")
-        proposal, answers, failures = status.proposal, {}, {}
+        proposal, answers, failures = status.proposal, dict[str, SignedAnswer](), dict[str, str]()
         plan = await asyncio.to_thread(StudyPlan.of, Study.parse(proposal.text))
-        for done, (name, analysis) in enumerate(plan.analyses.items()):
-            self._federation.progress(Progress(text=name, fraction=done / len(plan.analyses)))
+
+        async def fetch(name: str) -> None:
+            request = plan.analyses[name].request
+            self._federation.progress(Progress(text=name, fraction=len(answers) / len(plan.analyses)))
             try:
-                answers[name] = await self._answer(proposal, name, analysis.request)
-                await asyncio.to_thread(analysis.request.read, answers[name].parties, answers[name].replies)
+                answer = await self._answer(proposal, name, request)
+                await asyncio.to_thread(request.read, answer.parties, answer.replies)
+                answers[name] = answer
             except _STOPPING:
                 raise
             except UnpooledError as error:
-                answers.pop(name, None)
                 failures[name] = str(error)
+
+        for batch in plan.batches():
+            prepared = len(batch) > 1 and await self._prepared(proposal, batch)
+            for names in [batch] if prepared else ([name] for name in batch):
+                for error in filter(None, await asyncio.gather(*map(fetch, names), return_exceptions=True)):
+                    raise error
+        answers = {name: answers[name] for name in plan.analyses if name in answers}
         if len(failures) > 1 and not answers and len(causes := {*failures.values()}) == 1:
             raise DataError(causes.pop())
         record = Record(
@@ -188,6 +197,17 @@ class Studies:
                 self._federation.beside(local) as other,
             ):
                 return await other.studies.run(study)
+
+    async def _prepared(self, proposal: Proposal, batch: list[str]) -> bool:
+        """If not, asking for them one by one tells which has failed."""
+        question = {"kind": PREPARE, "parties": proposal.parties, "study": proposal.digest}
+        try:
+            await self._federation.send("study", **question, parameters={"analyses": batch})
+        except DeadlineError, errors.ApprovalError:
+            raise
+        except UnpooledError:
+            return False
+        return True
 
     async def _answer(self, proposal: Proposal, name: str, request: Request[Any, Any]) -> SignedAnswer:
         question = {

@@ -8,9 +8,10 @@ from pydantic import Field
 from unpooled.protocol.messages import Model, Names
 from unpooled.protocol.replies import Reply
 
-MAX_TEXT = 100_000
+MAX_TEXT, MAX_BATCH = 100_000, 32
 DESK_KINDS = ("propose", "status", "close")  # requests that one party answers alone
 POSTED_KINDS = ("propose", "close")  # they may wait at the tracker, and do no harm if they come twice
+PREPARE = "prepare"  # computes and keeps several of a study's answers, and gives none
 State = Literal["waiting", "approved", "declined", "revoked", "closed", "expired"]
 StudyId = Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
 
@@ -33,6 +34,12 @@ class Proposal(Model):
     @property
     def id(self) -> str:
         return self.digest[:12]
+
+
+class Batch(Model):
+    """Analyses in the study's order. None uses another's model."""
+
+    analyses: tuple[Annotated[str, Field(max_length=100)], ...] = Field(min_length=1, max_length=MAX_BATCH)
 
 
 class Lookup(Model):

@@ -1,5 +1,6 @@
 """Reads what a model needs from a data frame of the analyst's own."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ def as_number(column: str) -> str:
     """A date counts in days since 1970, and a duration in seconds."""
     moment, span = (f"epoch(try_cast({column}::text as {kind}))" for kind in ("timestamp", "interval"))
     return f"coalesce(try_cast({column} as double), {moment} / 86400, {span})"
+
+
+def checked_number(name: str) -> str:
+    """Words among numbers are a fault, and no missing value."""
+    column, fault = quoted(name), literal(f"the column {name} must hold numbers")
+    return f"coalesce({as_number(column)}, case when trim({column}::text) <> '' then error({fault}) end)"
 
 
 def place_among(column: str, labels: Sequence[Label]) -> str:
@@ -39,7 +46,11 @@ def _selected(frame: Any, expressions: Sequence[str]) -> NDArray[np.float64]:
             columns = ", ".join(f"({sql})::double as c{at}" for at, sql in enumerate(expressions))
             found = connection.execute(f"select {columns} from frame").fetchnumpy()
         except duckdb.Error as error:
-            raise UsageError(f"predict: {str(error).partition('Error: ')[2].splitlines()[0]}") from None
+            told = str(error).partition("Error: ")[2].splitlines()[0]
+            told = re.sub('Referenced column (".*") not found.*', r"the rows lack the column \1", told)
+            raise UsageError(
+                f"predict: {'expected a data frame' if 'replacement scans' in str(error) else told}"
+            ) from None
     return np.array([np.ma.filled(column, np.nan) for column in found.values()])
 
 
@@ -57,10 +68,7 @@ def coded(
             raise UsageError(f"predict: expected a data frame, or an array with {len(names)} columns")
         frame = pyarrow.table({name: frame[:, at] for name, at in zip(names, places, strict=False)})
     read = [
-        f"{place_among(column, categories[name])} - 1"
-        if name in categories
-        else f"coalesce({as_number(column)}, case when trim({column}::text) <> '' then "
-        f"error({literal(f'the column {name} must hold numbers')}) end)"
-        for name, column in zip(names, map(quoted, names), strict=True)
+        f"{place_among(quoted(name), categories[name])} - 1" if name in categories else checked_number(name)
+        for name in names
     ]
     return _selected(frame, read)

@@ -24,6 +24,7 @@ from unpooled.analyses.scorecard import Scorecard
 from unpooled.protocol import spellings, syntax
 from unpooled.protocol.errors import StudyError, UnpooledError, UsageError, explain
 from unpooled.protocol.requests import Request, Spelling
+from unpooled.protocol.studies import MAX_BATCH
 from unpooled.protocol.terms import Label, Range, Term
 from unpooled.protocol.types import days_of
 from unpooled.protocol.views import NamedView, View
@@ -149,6 +150,17 @@ class StudyPlan:
         aliases = {node.get("alias") for tree in trees for node in syntax.every(tree)}
         steps = {step.column for entry in self.entries.values() for step in entry.steps}
         return {name for name in aliases | steps if name}
+
+    def batches(self) -> Iterator[list[str]]:
+        """Runs of analyses of which none needs another's model."""
+        batch: list[str] = []
+        for name, analysis in self.analyses.items():
+            needed = {model for used in self.tables_of(analysis) for model in self.table(used).models}
+            if len(batch) == MAX_BATCH or not {*needed, analysis.request.uses_model}.isdisjoint(batch):
+                yield batch
+                batch = []
+            batch.append(name)
+        yield batch
 
     def tables_of(self, analysis: StudyAnalysis) -> list[str]:
         return [analysis.table, *analysis.request.other_datasets]

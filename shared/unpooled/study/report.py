@@ -119,12 +119,9 @@ def _model_card(found: Findings, name: str, model: Trained) -> Iterator[Block]:
             yield replace(
                 result.grids()[0], title=f"{other}, on the table {plan.analyses[other].table}", policy=""
             )
-    marks = [*map(list, figures["withheld"].items()), *([key, "rounded"] for key in figures["rounded"])]
-    yield (
-        Grid(["of the model", "withheld because"], marks)
-        if marks
-        else "Nothing of the model is withheld or rounded."
-    )
+    withheld = [*map(list, figures["withheld"].items())]
+    yield Grid(["withheld", "because"], withheld) if withheld else "Nothing of the model is withheld."
+    yield from [f"Rounded: {', '.join(figures['rounded'])}."] * bool(figures["rounded"])
 
 
 def _carded(found: Findings) -> dict[str, Trained]:

@@ -116,6 +116,7 @@ class StudyResults(Mapping[str, Any]):
                 texts[f"figures/{stem}.{at}.svg"] = svg
             if isinstance(result, Trained) and result.predicts and not self.made_up:
                 texts[f"models/{stem}.json"] = result.to_json()
+                texts |= {f"models/{stem}.sql": result.to_sql()} if hasattr(result, "to_sql") else {}
         return {name: text.encode() if isinstance(text, str) else text for name, text in texts.items()}
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -21,6 +21,7 @@ from .tally import item_bits, tally
 from .values import ColumnValues
 
 _MERGE_AT = 1 << 20
+_HEAD_WORDS = 16
 
 
 @dataclass(frozen=True)
@@ -103,19 +104,24 @@ class Levels:
         mine, totals = chosen[self.held], _totals(self.levels, self.counts, len(chosen))[levels]
         places, weights = levels.searchsorted(self.held[mine]), self.held_counts[mine]
         spellings = _spellings(self.values, self.columns[self.held[mine]].tolist(), self.held_values[mine])
-        sizes = np.zeros(len(levels), np.int64)
-        sizes[places] = weights * np.array([len(spelling) for spelling in spellings], np.int64)
-        sizes = self.pool.sum(sizes) // totals
-        starts = starts_of((sizes + 1) // 2)
-        words = np.zeros(starts[-1], np.int64)
+        heads = np.zeros((len(levels), 1 + _HEAD_WORDS), np.int64)
         for place, weight, spelling in zip(places, weights, spellings, strict=True):
-            padded = spelling + bytes(len(spelling) % 2)
-            words[starts[place] : starts[place + 1]] = np.frombuffer(padded, "<u2") * weight
-        raw = (self.pool.sum(words) // totals[owners(starts)]).astype("<u2").tobytes()
+            heads[place] = np.append(len(spelling), _words(spelling[: 2 * _HEAD_WORDS], _HEAD_WORDS)) * weight
+        heads = self.pool.sum(heads) // totals[:, None]
+        starts = starts_of(((heads[:, 0] + 1) // 2 - _HEAD_WORDS).clip(0))
+        tails = np.zeros(starts[-1], np.int64)
+        if len(tails):  # only long labels take a second round
+            for place, weight, spelling in zip(places, weights, spellings, strict=True):
+                own = tails[starts[place] : starts[place + 1]]
+                own[:] = _words(spelling[2 * _HEAD_WORDS :], len(own)) * weight
+            tails = self.pool.sum(tails) // totals[owners(starts)]
+        raws = (
+            np.append(head[1:], tails[start:stop]).astype("<u2").tobytes()[: head[0]]
+            for head, start, stop in zip(heads, starts, starts[1:], strict=False)
+        )
         kinds = self.values.text[self.columns[levels]], self.values.dated[self.columns[levels]]
         return {
-            level: _label(raw[2 * start : 2 * start + size], *kind)
-            for level, start, size, *kind in zip(levels.tolist(), starts, sizes, *kinds, strict=False)
+            level: _label(raw, *kind) for level, raw, *kind in zip(levels.tolist(), raws, *kinds, strict=True)
         }
 
     def in_order(self, column: int, labels: dict[int, Label]) -> list[int]:
@@ -133,6 +139,10 @@ def _numbered(keys: NDArray[Any]) -> tuple[Integers, Integers]:
     numbers = np.empty_like(order)
     numbers[order] = np.cumsum(new) - 1
     return order[new], numbers
+
+
+def _words(spelling: bytes, size: int) -> Integers:
+    return np.frombuffer(spelling.ljust(2 * size, b"\0"), "<u2").astype(np.int64)
 
 
 def _totals(places: Integers, counts: Integers, size: int) -> Integers:

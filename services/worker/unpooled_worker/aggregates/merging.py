@@ -52,17 +52,18 @@ class Merging:
     def assigned(self, counts: Integers, shared_out: Integers, direction: int = 0) -> Integers:
         """Each cell's bin.
 
-        The last cell is for missing values, and joins the largest bin if it cannot be one.
+        The last cell is for missing values, and joins the most average bin if it cannot be one.
         """
         if counts.shape[1] == 1:
             return np.zeros(1, np.int64)
         starts = self.starts(counts[:, :-1], shared_out[:-1], direction)
         sums = np.add.reduceat(counts[:, :-1], starts, axis=1)
-        own, largest = (
-            starts.searchsorted(np.arange(counts.shape[1] - 1), "right") - 1,
-            sums.sum(axis=0).argmax(),
-        )
-        if self.sound(sums).all() and replace(self, rows=1).sound(counts[:, -1:]).all():
+        own = starts.searchsorted(np.arange(counts.shape[1] - 1), "right") - 1
+        if (
+            self.sound(sums).all()
+            and replace(self, rows=1 if self.least else self.rows).sound(counts[:, -1:]).all()
+        ):
             return np.append(own, len(starts))
-        sums[:, largest] += counts[:, -1]
-        return np.append(own, largest) * self.sound(sums).all()
+        average = np.abs(sums[1] / sums.sum(axis=0).clip(1) - sums[1].sum() / max(sums.sum(), 1)).argmin()
+        sums[:, average] += counts[:, -1]
+        return np.append(own, average) * self.sound(sums).all()

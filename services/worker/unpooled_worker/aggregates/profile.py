@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,26 @@ from .sorted_scan import sum_between
 from .values import ColumnValues
 
 FEW_LEVELS = 10
+_MAX_CELLS_FORESEEN = 8192  # the bound from whole columns is loose
 
 
 class Profile:
     """Takes one round to make: the counts, and the sums of powers up to `highest`.
 
     `level_limits` says for each column up to how many levels may be counted; 0 is for none.
+    A profile of the `whole` columns says which have few, and lets those be counted in the same round.
     """
 
-    def __init__(self, values: ColumnValues, pool: Pool, highest: int, level_limits: Integers) -> None:
+    level_sizes: Integers  # by run: the parties with too many levels, and the sum of their numbers
+
+    def __init__(
+        self,
+        values: ColumnValues,
+        pool: Pool,
+        highest: int,
+        level_limits: Integers,
+        whole: Profile | None = None,
+    ) -> None:
         self.values, self.pool, self.highest = values, pool, highest
         own = values.summary(highest)
         missing, negative, positive, *infinite = own.counts
@@ -43,14 +54,22 @@ class Profile:
             counts += [too_many, np.bincount(self._own_levels[0], minlength=len(values))]
         powers = [Fixed(part.limbs * numeric, part.low) for part in own.powers]
         spans = [power_span(values.span, power) for power in POWERS[: len(powers)]]
-        pooled, sums = pool.sum_exact(np.array(counts), powers, spans)
+        works: list[Callable[[], Any]] = [partial(pool.sum_exact, np.array(counts), powers, spans)]
+        known = np.tile(whole.level_sizes, len(values) // whole.values.width) if whole else None
+        if known is not None and known[1] @ (known[0] == 0) <= _MAX_CELLS_FORESEEN:
+            works.append(partial(self._count_levels, *known))
+        (pooled, sums), *levels = pool.together(*works)
+        vars(self).update(zip(["levels"], levels, strict=False))
         self.count, self.missing, self.holders, self.negative, self.zeros = pooled[:5]
         self.moments = Moments(self.count, pooled[5:7], sums)
-        self._level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
+        self.level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
 
     @cached_property
     def levels(self) -> Levels:
-        width, (flags, sizes) = max(self.values.width, 1), self._level_sizes
+        return self._count_levels(*self.level_sizes)
+
+    def _count_levels(self, flags: Integers, sizes: Integers) -> Levels:
+        width = max(self.values.width, 1)
         too_many = np.resize(flags.reshape(-1, width).any(axis=0), len(sizes))  # in one part, so in all
         levels = Levels.of(self.values, self.pool, self._own_levels, too_many, int(sizes[~too_many].sum()))
         too_many |= levels.sizes > self._limits

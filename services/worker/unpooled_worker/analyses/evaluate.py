@@ -18,12 +18,13 @@ from unpooled_worker.models.discrimination import discrimination
 from unpooled_worker.models.features import label_coder
 from unpooled_worker.models.kernels import logs
 from unpooled_worker.models.scored import Scored, groups_of
-from unpooled_worker.models.tabulated import RawFigures, Tabulated, mean_of, powers
+from unpooled_worker.models.tabulated import RawFigures, Tabulated, means_by
 from unpooled_worker.models.variables import event_of
 from unpooled_worker.tables.coding import Coder, Factor, stated_factors
 from unpooled_worker.tables.table import Table
 
 _STEPS, _TINY = 1000, np.finfo(float).eps
+_UNEVEN = 0.4  # in standard errors: a person moves a mean so far if about ten make up its spread
 
 
 class _Evaluation:
@@ -62,7 +63,8 @@ class _Evaluation:
         self._size = self._factors[0].coder.size if by else 1
         if self._kind == "binary" and not sql:
             self._factors.append(Factor(column, "", coder or Coder.cutting([0.5]), []))
-        self._least = self._rows.enough(table.limits.min_people)
+        self._least, self._persons = self._rows.enough(table.limits.min_people), self._rows.persons()
+        self._score = score
 
     def _checked(self, classes: int) -> bool:
         """Whether the predictions are probabilities."""
@@ -96,7 +98,7 @@ class _Evaluation:
         return self._by_part(self._table.pool.sum(own).reshape(-1, 2, size)).astype(np.int64)
 
     def _losses(self) -> Floats:
-        """By part, power and metric."""
+        """By part, as `means_by` has them, by metric."""
         y, predicted = self._y, self._predicted
         if self._kind == "classes":
             own = predicted[y.astype(np.int64), np.arange(len(y))]
@@ -112,8 +114,22 @@ class _Evaluation:
                 np.square(y - centre),
                 y - centre,
             ]
-        sums = binned_sums(self._table.pool, np.vstack([*powers(np.array(losses))]), self._codes, self._size)
-        return self._by_part(sums.T).reshape(-1, 3, len(losses))
+        whole, by_code = self._table.pool.together(
+            *(
+                partial(means_by, self._rows, np.array(losses), cells, self._size, self._persons)
+                for cells in (0 * self._codes, self._codes)
+            )
+        )
+        return np.array([*(by_code[..., code] for code in self._groups.values()), whole[..., 0]])
+
+    def _people(self) -> Integers:
+        """By part and outcome."""
+        sides, found = self._y.astype(np.int64) * (self._kind == "binary"), []
+        for codes in (self._codes, 0 * self._codes):
+            cells = np.unique((self._persons * self._size + codes) * 2 + sides) % (2 * self._size)
+            found.append(np.bincount(cells, minlength=2 * self._size).reshape(-1, 2))
+        by_code, whole = self._table.pool.sum(np.array(found))
+        return np.array([*by_code[[*self._groups.values()]], whole[0]])
 
     def _exact_order(self) -> list[Integers]:
         """For each part, by outcome and distinct score."""
@@ -135,51 +151,57 @@ class _Evaluation:
         return np.stack([below[..., :-1], below[..., -1:] - below[..., :-1]], axis=2)
 
     def _bands(self) -> tuple[Integers, list[tuple[Floats, Integers, Floats]]]:
-        """The counts by step; and for each part its edges, counts, and sums by power, figure and band."""
+        """The counts by step; and for each part its edges, counts, and means by figure and band."""
         pool, scores = self._table.pool, self._predicted[0]
         (steps,) = steps_in_memory(pool, [scores], self._least, _STEPS)
         counts = self._counted(cells := steps.of(scores), len(steps.lows))
         merging, values = (
             Merging(self._request.bands, self._least, True),
-            np.vstack([*powers(np.array([scores, self._y]))]),
+            np.array([scores, self._y]),
         )
 
         def of_part(own: Integers, chosen: Any) -> tuple[Floats, Integers, Floats]:
             starts = merging.starts(own, own.sum(axis=0))
             bands = starts.searchsorted(cells[chosen], "right") - 1
-            sums = binned_sums(pool, values[:, chosen], bands, len(starts))
-            return steps.lows[starts[1:]], np.add.reduceat(own, starts, axis=1), sums.reshape(3, 2, -1)
+            means = means_by(self._rows, values[:, chosen], bands, len(starts), self._persons[chosen])
+            return steps.lows[starts[1:]], np.add.reduceat(own, starts, axis=1), means
 
         chosen = [*(self._codes == code for code in self._groups.values()), slice(None)]
         return counts, pool.together(*map(partial, [of_part] * len(chosen), counts, chosen, strict=True))
 
     def reply(self) -> Evaluated:
-        rows, binary, least, by = self._rows, self._kind == "binary", self._least, bool(self._request.by)
+        binary, least, by = self._kind == "binary", self._least, bool(self._request.by)
         exactly = binary and self._table.limits.step_people <= 1
-        losses, (steps, bands), confusion, order = self._table.pool.together(
-            self._losses, self._bands, self._confusion, self._exact_order if exactly else list
+        losses, (steps, bands), confusion, people, order = self._table.pool.together(
+            self._losses, self._bands, self._confusion, self._people, self._exact_order if exactly else list
         )
-        sides = steps.sum(axis=-1)
-        enough = (sides if binary else sides[:, :1]).min(axis=1) >= (least if least > 1 else 0)
+        sides, fewest = steps.sum(axis=-1), self._table.limits.min_people
+        enough = people[:, : 1 + binary].min(axis=1) >= (fewest if fewest > 1 else 0)
         # Exact figures of the whole and of the groups that are shown would give back those of the rest.
         rest = sides[-1] - sides[:-1][enough[:-1]].sum(axis=0)
         hidden, findings = by and bool(((rest > 0) & (rest < least)).any() or not enough.all()), []
-        for part, (_, counts, sums) in enumerate(bands):
-            own, size = bool(enough[part]), int(sides[part].sum())
-            found = discrimination(*(order or steps)[part])
-            move = rows.most_rows() / max(sides[part].min(), 1)
-            error = found.auc_std_error * np.array([1, 0.25, 1, 1])
-            cells = confusion[part]
+        for part, (_, counts, (means, spreads, pulls)) in enumerate(bands):
+            own, found, cells = bool(enough[part]), discrimination(*(order or steps)[part]), confusion[part]
+            error, move = found.auc_std_error, 1 / max(people[part].min(), 1)
+            mean, errors, moves = losses[part]
+            uneven = hidden or bool(self._request.score) or (moves > _UNEVEN * errors).any()
             findings += [
-                RawFigures([size, sides[part, 1]], [size >= least, own], rounded=by),
-                RawFigures(found, own, error, [move / 2, error[0] * move, move, move], hidden),
-                mean_of(losses[part], size, rows, own, hidden),
+                RawFigures(
+                    [sides[part].sum(), sides[part, 1]], [people[part].max() >= fewest, own], rounded=by
+                ),
+                RawFigures(
+                    found, own, [error, error / 4, error, error], [move / 2, error * move, move, move], hidden
+                ),
+                RawFigures(mean, own, errors, moves, uneven, True),
                 RawFigures([counts.sum(axis=0), counts[1]], own, rounded=by),
-                mean_of(sums, counts.sum(axis=0), rows, own, by or not binary),
+                RawFigures(means, own, spreads, pulls, moment=True),
                 RawFigures(cells, own & ((cells == 0) | (cells >= least)).all(axis=1, keepdims=True)),
             ]
-        column = self._column if self._kind == "numeric" and self._column >= 0 else None
-        figures, parts = self._tabulated.released(findings, self._factors, column), {}
+        column = self._score if self._request.score else self._column if self._kind == "numeric" else -1
+        figures, parts = (
+            self._tabulated.released(findings, self._factors, column if column >= 0 else None),
+            {},
+        )
         for at, name in enumerate([*self._groups, ""]):
             sizes, ranked, means, counts, band_means, cells = figures[6 * at : 6 * at + 6]
             shown = 0 if self._kind == "classes" or not enough[at] else None

@@ -12,13 +12,14 @@ from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.findings import Release
 from unpooled_worker.models.features import Features
 from unpooled_worker.models.scored import tree_inputs, tree_means
-from unpooled_worker.models.tabulated import Tabulated, mean_of, powers
+from unpooled_worker.models.tabulated import RawFigures, Tabulated
 from unpooled_worker.pages import Page
 from unpooled_worker.sources.source import name_key
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
 _POINTS, _MAX_CATEGORIES = 20, 100
+_POWERS = np.array([1, 4])  # the sum of the second bounds the largest value
 
 
 def _grid(model: TreeScorer, feature: int) -> Floats:
@@ -45,7 +46,7 @@ def _page_sums(
                 yield np.nan_to_num(tree_means(model, changed)[0])
 
     limbs = (
-        binned_limbs(places, powers(own.clip(-(2.0**top), 2.0**top)), top * np.array([1, 2, 4]), 1)
+        binned_limbs(places, own.clip(-(2.0**top), 2.0**top) ** _POWERS[:, None], top * _POWERS, 1)
         for own, top in zip(figures(), tops.tolist(), strict=True)
     )
     return np.stack([*limbs], axis=1)[..., 0]
@@ -74,10 +75,11 @@ def compute(request: Explain, table: Table, release: Release) -> Explained:
         max=200
     )
     pages = rows.map(_page_sums, Features.of(rows, columns, names, model.categories), model, grids, tops)
-    limbs = table.pool.sum(sum(pages, np.zeros((3, len(tops), 3), np.int64)))
-    sums = from_limbs(limbs.reshape(3, -1), np.outer(tops, [1, 2, 4]).ravel()).reshape(-1, 3).T
+    limbs = table.pool.sum(sum(pages, np.zeros((3, len(tops), 2), np.int64)))
+    sums = from_limbs(limbs.reshape(3, -1), np.outer(tops, _POWERS).ravel()).reshape(-1, 2).T
+    moves = np.sqrt(np.sqrt(sums[1]) * rows.most_rows()) / rows.count
     # The mean of a tree's function can count the few who are in one of its leaves.
-    (means,) = tabulated.released([mean_of(sums, rows.count, rows, not tabulated.too_few, True)])
+    (means,) = tabulated.released([RawFigures(sums[0] / rows.count, not tabulated.too_few, 0, moves)])
     return Explained(
         rows=tabulated.counts,
         people=tabulated.people,

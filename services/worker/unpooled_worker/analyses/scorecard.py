@@ -61,7 +61,14 @@ def _fitted(
     terms, tops = np.arange(len(parts)) - 1, np.full(len(parts), top_of(1) + _EVIDENCE_BITS)
     design = Design(rows, *model, matrix, {}, parts, terms, tops, rows.profile(rows.values(terms[:0]), 2), {})
     family, pool, every = Binomial("logit"), rows.table.pool, np.ones(design.width, np.bool_)
-    plan = FitPlan(every, every, np.zeros(design.width), penalty=request.penalty, l1_ratio=request.l1_ratio)
+    plan = FitPlan(
+        every,
+        every,
+        np.zeros(design.width),
+        penalty=request.penalty,
+        l1_ratio=request.l1_ratio,
+        positive=True,
+    )
     with decimal.localcontext(CONTEXT), np.errstate(all="ignore"):
         fit = solve_penalised(design, family, CrossProducts.of(design, family, pool), plan, pool)
         return np.asarray((fit.uncentring @ fit.beta).astype(float))
@@ -135,12 +142,13 @@ def compute(request: Scorecard, table: Table, release: Release) -> Card:
     coefficients = _fitted(
         request, rows, outcome, [*zip(chosen, fine, strict=True), (outcome.column, event)], scores
     )
+    dates = {*np.array(table.columns.names)[table.columns.dated]}
     return Card(
         outcome=outcome.term,
         rows=tabulated.counts,
         people=tabulated.people,
         bins={
-            name: own.binned(at, its, release)
+            name: own.binned(at, its, release, name in dates)
             for name, own, at, its in zip(names, cells, places, released, strict=True)
         },
         evidence={

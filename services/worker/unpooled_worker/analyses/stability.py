@@ -61,14 +61,18 @@ def compute(request: Stability, table: Table, release: Release) -> Shifts:
     )
     bins, findings = [], list[list[RawFigures]]([[], []])
     for at, own in enumerate(cells):
-        for group in (group for group in counts[at] if group in counts[len(cells) + at]):
-            both = np.array([counts[at][group], counts[len(cells) + at][group]])
-            merging = Merging(own.size if own.labels else request.bins, least, True)
-            enough = both.sum(axis=1).min() >= least
-            places = own.merged(merging, both, both[0], -both.sum(axis=0)) * enough
+        sides_counts = counts[at], counts[len(cells) + at]
+        for group in sorted({*sides_counts[0], *sides_counts[1]}, key=lambda group: (not group, group)):
+            both = np.array([side.get(group, 0 * side[""]) for side in sides_counts])
+            # A bin that is full in one table and nearly empty in the other is what a shift looks like.
+            merging, enough = (
+                Merging(own.size if own.labels else request.bins, 0, rows=2 * least - 1),
+                both.sum(axis=1) >= least,
+            )
+            places = own.merged(merging, both, both[0], -both.sum(axis=0)) * enough.all()
             bins.append((names[at], group, own, places))
-            for its, side in zip(findings, by_bin(both, places), strict=True):
-                its.append(RawFigures(side[None], enough))
+            for its, side, whole in zip(findings, by_bin(both, places), enough, strict=True):
+                its.append(RawFigures(side[None], whole & ((side == 0) | (side >= least))))
     if not bins:
         raise DataError("there is no column to compare")
     released = pool.together(
@@ -77,7 +81,10 @@ def compute(request: Stability, table: Table, release: Release) -> Shifts:
             for side, its in zip(sides, findings, strict=True)
         )
     )
+    dates = {*np.array(table.columns.names)[table.columns.dated]}
     found: dict[str, dict[str, Binned]] = {}
     for (name, group, own, places), before, after in zip(bins, *released, strict=True):
-        found.setdefault(name, {})[group] = own.binned(places, before.joined([before, after]), release)
+        found.setdefault(name, {})[group] = own.binned(
+            places, before.joined([before, after]), release, name in dates
+        )
     return Shifts(variables=found, withheld=withheld)

@@ -22,16 +22,11 @@ from unpooled_worker.models.risk_sets import rounded_times
 from unpooled_worker.models.tabulated import COUNT_STEP, RawFigures, Tabulated
 from unpooled_worker.models.timeline import Timeline
 from unpooled_worker.models.variables import event_of, named, time_of, weights_of
-from unpooled_worker.pages import Page
 from unpooled_worker.tables.coding import Factor, stated_factors
 from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
 _MAX_GROUPS, _MAX_CAUSES, _MAX_STRATA = 64, 9, 100_000
-
-
-def _page_persons(page: Page) -> Integers:
-    return page.first_row + page.first_rows.searchsorted(np.arange(page.rows), "right")
 
 
 class _Analysis:
@@ -95,7 +90,7 @@ class _Analysis:
         if self._grouped:
             group = self._present.searchsorted(codes[0])
         clustered = weight is not None and self._table.agreed.repeats
-        person = np.concatenate([group[:0], *rows.map(_page_persons)]) if clustered else None
+        person = rows.persons() if clustered else None
         return Subjects(group, stratum, start, times[-1], cause.astype(np.int64), weight, person), causes
 
     @cached_property

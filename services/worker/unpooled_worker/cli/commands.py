@@ -8,6 +8,7 @@ from unpooled.cli.flags import with_settings
 from unpooled.protocol.errors import SettingsError
 from unpooled.protocol.spellings import names
 from unpooled_worker.service.settings import WorkerSettings
+lazy from unpooled_worker import precompile
 lazy from unpooled_worker.disclosure.state import PartyState
 lazy from unpooled_worker.service.audit import AuditLog
 lazy from unpooled_worker.service.worker import serve
@@ -29,7 +30,8 @@ def worker(*, data: Annotated[list[str] | None, Parameter(negative=())] = None, 
         # numba would turn to the home folder, which a service may not have.
         os.environ["NUMBA_CACHE_DIR"] = str(loaded.cache_dir.expanduser() / "kernels")
 
-    serve(loaded)
+    with precompile.behind():
+        serve(loaded)
 
 
 def renew(dataset: str, /, *, parties: str = "", party: Party = None, audit_path: AuditPath = None) -> None:

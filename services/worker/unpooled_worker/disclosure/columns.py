@@ -39,6 +39,8 @@ class GuardedColumns(ExactColumns):
     ) -> None:
         super().__init__(grouping, profile, columns, nominal)
         self.guard, self.risks = guard, Risks(guard, grouping, profile, columns)
+        if self.risks.counter:  # once, before the statistics that need them share their rounds
+            _ = self.risks.people
         self.risks.near, checked = check_columns(self.risks, nominal)
         checked.released(~checked.near)
         self._shown: dict[int, Figures] = {}  # the columns' tables of counts, once one is needed
@@ -177,7 +179,11 @@ class GuardedColumns(ExactColumns):
     def order(self, shares: Floats, sought: Flags, extremes: bool = False) -> Figures:
         if not self._guards_order:
             return super().order(shares, sought, extremes)
-        rounded = self._moments_rounded if sought[-1].any() else sought[-1]
+
+        def rounded() -> Flags:
+            _ = self._counted and self._counts  # which may still be under way
+            return self._moments_rounded
+
         return self._hiding_none(guarded_order(self.risks, shares, sought, rounded))
 
     def _spanning_edges(self, bins: int, marks: Figures) -> tuple[list[Floats], Figures]:

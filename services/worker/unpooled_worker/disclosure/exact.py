@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -39,27 +40,37 @@ class ExactColumns:
         self.n, self.width = profile.count, len(columns)
         self.numbers = (self.n > 0) & ~profile.values.text
         self._orders: dict[int, list[int]] = {}  # by column, its listed levels
+        self._counted = False  # the counts are among the figures
 
     def figures(self, statistics: Sequence[str], applies: Flags) -> list[Figures]:
         """A figure that does not apply is NaN, and is not searched for."""
         wanted = dict(zip(statistics, applies, strict=True))
         found: dict[str, Figures] = {}
-        if wanted.keys() & {*_OF_COUNT, "sum", "sumsq", "sem"}:
-            found["count"], found["missing"] = self.counts()
-        if wanted.keys() & _OF_COUNT[2:]:
-            errors = map(found["count"].following, standard_errors(found["count"].values))
-            found |= zip(_OF_COUNT[2:], errors, strict=True)
         shares = {name: share for name in wanted if (share := share_of(name)) is not None}
-        if shares:
-            sought = np.array([*map(wanted.get, shares), wanted.get("iq_mean", self.n < 0)]) & self.numbers
-            order = self.order(np.array([*shares.values()]), sought, wanted.keys() <= {"min", "max"})
-            found |= {name: order[at] for at, name in enumerate([*shares, "iq_mean"])}
+        self._counted = bool(wanted.keys() & {*_OF_COUNT, "sum", "sumsq", "sem"})
+
+        def count_and_sum() -> None:
+            if self._counted:
+                found["count"], found["missing"] = self.counts()
+            if wanted.keys() & _OF_COUNT[2:]:
+                errors = map(found["count"].following, standard_errors(found["count"].values))
+                found.update(zip(_OF_COUNT[2:], errors, strict=True))
+            found.update({name: self.moment(name) for name in wanted if name in POWER_OF})
+
+        def search() -> None:
+            if shares:
+                sought = (
+                    np.array([*map(wanted.get, shares), wanted.get("iq_mean", self.n < 0)]) & self.numbers
+                )
+                order = self.order(np.array([*shares.values()]), sought, wanted.keys() <= {"min", "max"})
+                found.update({name: order[at] for at, name in enumerate([*shares, "iq_mean"])})
+
+        self.profile.pool.together(count_and_sum, search)
         if "range" in wanted:
             with np.errstate(all="ignore"):
                 found["range"] = found["min"].following(
                     found["max"].values - found["min"].values, found["max"]
                 )
-        found |= {name: self.moment(name) for name in wanted if name in POWER_OF}
         text, blank = self.profile.values.text, Figures(np.nan)
         for name in wanted.keys() - _OF_COUNT[:2] if text.any() else ():
             found[name] = found[name].where(~text, blank.withhold(True, TEXT))
@@ -102,12 +113,16 @@ class ExactColumns:
         """By level: whether its label is shown."""
         return np.asarray((self.nominal & ~self.too_many_levels())[self.profile.levels.columns])
 
+    @cached_property
+    def labels(self) -> dict[int, Label]:
+        return self.profile.levels.reveal(self.listed_levels()) if self.nominal.any() else {}
+
     def levels(self, parts: Integers) -> dict[int, LevelCounts]:
         """By column, for these parts."""
         if not self.nominal.any():
             return {}
         levels, too_many, found = self.profile.levels, self.too_many_levels(), {}
-        labels = levels.reveal(self.listed_levels())
+        labels = self.labels
         for column in np.flatnonzero(self.nominal).tolist():
             if too_many[column]:
                 most = self.grouping.rows.table.limits.max_levels
@@ -126,14 +141,21 @@ class ExactColumns:
         ascending = np.argsort(cells)
         return LevelCounts(labels=labels, cells=cells[ascending].tolist(), counts=Figures(counts[ascending]))
 
-    def ranks(self, ranked: Flags) -> dict[int, Figures]:
-        """The rank test between the groups, for each of these columns that has numbers."""
+    def rank_tests(self, ranked: Flags) -> dict[int, RankTest]:
+        """Between the groups, for each of these columns that has numbers."""
         groups = len(self.grouping.labels)
         if groups < 2 or not (chosen := ranked & self.numbers[len(self.n) - self.width :]).any():
             return {}
-        counts = self.n.reshape(-1, self.width)[:groups, chosen].T
-        figures = self._rank_figures(rank_tests(self.grouping, self.columns[chosen], counts), chosen)
-        return {column: figures[at] for at, column in enumerate(np.flatnonzero(chosen).tolist())}
+        tests = rank_tests(
+            self.grouping, self.columns[chosen], self.n.reshape(-1, self.width)[:groups, chosen].T
+        )
+        return dict(zip(np.flatnonzero(chosen).tolist(), tests, strict=True))
+
+    def ranks(self, tests: dict[int, RankTest]) -> dict[int, Figures]:
+        if not tests:
+            return {}
+        figures = self._rank_figures([*tests.values()], np.isin(np.arange(self.width), [*tests]))
+        return {column: figures[at] for at, column in enumerate(tests)}
 
     def _rank_figures(self, tests: Sequence[RankTest], chosen: Flags) -> Figures:
         return rank_figures(tests)

@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,19 +62,30 @@ class Compared(NamedTuple):
 class History:
     """For one analysis. Every party names what it adds alike, so that later they can add up their parts."""
 
-    folder: Path
+    folder: Path | None
     sketcher: Sketcher
     pool: Pool
     run: str
     rounded: bool = False  # something was near an earlier analysis's
-    _added: dict[str, Earlier] = field(default_factory=dict)
+    unsaved: dict[str, Earlier] = field(default_factory=dict)  # of earlier analyses that ran beside this one
+    added: dict[str, Earlier] = field(default_factory=dict)
+    _asked: list[tuple[Sketches, int]] = field(default_factory=list)
+
+    def near(self, records: dict[str, Earlier]) -> list[list[bool]]:
+        """Which of the sets that were compared come close to one of these."""
+        if not records:
+            return [[False] * len(sketches.people) for sketches, _ in self._asked]
+        other = History(None, self.sketcher, self.pool, self.run, unsaved=records)
+        found = self.pool.together(*(partial(other.compare, *own) for own in self._asked))
+        return [each.near.tolist() for each in found]
 
     def _candidates(
         self, sizes: Integers, least: int
     ) -> dict[str, tuple[Earlier | None, Integers, Integers]]:
         """The earlier sets of about these sizes that any party has: by record, their places and sizes."""
         with keeping():
-            records = {path.stem: _read(path) for path in self.folder.glob("*.npz")} | self._added
+            records = {path.stem: _read(path) for path in (self.folder.glob("*.npz") if self.folder else ())}
+        records |= self.unsaved | self.added
         own = {}
         for name, record in records.items():
             if len(places := np.unique(_close(record.sizes, np.unique(sizes), least)[0])):
@@ -86,6 +97,7 @@ class History:
 
     def compare(self, sketches: Sketches, least: int, exact: Flags | bool = False) -> Compared:
         """Those that are otherwise `exact` also count as earlier than the ones after them."""
+        self._asked.append((sketches, least))
         weights = (hashed(self.sketcher.salt, np.arange(BUCKETS)) >> 44).astype(np.int64)
         prints = hashed(*(sketches.sums[:4] @ weights)) >> 24
         pooled = self.pool.sum(np.array([sketches.people, prints.astype(np.int64)]))
@@ -121,12 +133,13 @@ class History:
 
     def add(self, found: Compared, exact: Flags | bool) -> None:
         if len(sets := np.unique(found.alike[exact & ~found.known])):
-            self._added[f"{self.run}-{len(self._added)}"] = Earlier(
+            self.added[f"{self.run}-{len(self.added)}"] = Earlier(
                 found.sketches.take(sets), found.sizes[sets]
             )
 
     def save(self) -> None:
-        for name, (sketches, sizes) in self._added.items():
+        assert self.folder
+        for name, (sketches, sizes) in self.added.items():
             file = io.BytesIO()
             arrays = {"format": FORMAT, "sizes": sizes, **sketches._asdict()}
             np.savez_compressed(file, allow_pickle=False, **arrays)

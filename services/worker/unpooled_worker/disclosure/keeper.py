@@ -52,12 +52,12 @@ class Keeper:
         )
         return PartyTerms(rules=policy.rules, secret=secret).model_dump_json()
 
-    def history(self, table: Table, datasets: Mapping[str, Shard]) -> History | None:
+    def history(self, table: Table, datasets: Mapping[str, Shard], turn: str = "") -> History | None:
         """For a study's analysis of a table that is made from these."""
         if _guard(table.agreed.terms).rules.least <= 1:
             return None
         salt = int.from_bytes(hashlib.sha256(b"history" + self._state.secret).digest()[:7])
-        sketcher, run = Sketcher(datasets, salt, table.watch), table.pool.transcript[:12].hex()
+        sketcher, run = Sketcher(datasets, salt, table.watch), table.pool.transcript[:12].hex() + turn
         return History(self._state.folder / "history", sketcher, table.column_pool, run)
 
     def release(

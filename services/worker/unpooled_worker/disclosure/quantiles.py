@@ -1,5 +1,7 @@
 """Quantiles under the rules. Arrays have a row for each quantile, and last one for the middle half's mean."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from unpooled.protocol.figures import Figures
@@ -29,7 +31,9 @@ def _in_tail(risks: Risks, found: Found, ranks: Integers, extreme: Flags, fewest
 
 
 @np.errstate(all="ignore")
-def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: Flags) -> Figures:
+def guarded_order(
+    risks: Risks, shares: Floats, sought: Flags, middle_rounded: Callable[[], Flags]
+) -> Figures:
     guard, profile, n, rules = risks.guard, risks.profile, risks.n, risks.guard.rules
     q, rounds = np.append(shares, np.nan)[:, None], not guard.waived
     inner, extreme, positions = (q > 0) & (q < 1), (q == 0) | (q == 1), q[:-1] * (n - 1)
@@ -90,6 +94,6 @@ def guarded_order(risks: Risks, shares: Floats, sought: Flags, middle_rounded: F
         return quantiles
     middle, width = figures[-1].withhold(risks.few_differ, guard.too_few), high[-1] - low[-1]
     middle = guard.round(
-        middle, middle_rounded, width / np.sqrt(n), 2 * width / n * risks.crowd * rows, width
+        middle, middle_rounded(), width / np.sqrt(n), 2 * width / n * risks.crowd * rows, width
     )
     return Figures.joined([quantiles[:-1], middle[None]])

@@ -1,6 +1,7 @@
 """The release step: the one way from what an analysis has found to figures that may leave."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -127,7 +128,14 @@ class ExactRelease:
         table.require_sound(asked[np.full(len(asked), wanted.nominal)], labels=True)
         grouped = [column for term in wanted.by if (column := table.column_of(term)) >= 0]
         rows = Rows.of(table, np.append(asked, grouped).astype(np.int64))
-        grouping = Grouping.of(rows, wanted.by, with_rest=every_part)
+        level_limits = np.full(len(asked), wanted.nominal) * np.where(
+            wanted.few, FEW_LEVELS, self.limits.max_levels
+        )
+        foreseen = every_part and bool(wanted.by) and 0 < len(asked) <= BATCH_COLUMNS
+        grouping, whole = table.pool.together(
+            lambda: Grouping.of(rows, wanted.by, with_rest=every_part),
+            lambda: rows.profile(rows.values(asked), 0, level_limits) if foreseen else None,
+        )
         groups, unlisted = self._listed_groups(grouping)
         overall = wanted.overall or not wanted.by
         count = len(grouping.sizes) - 1 + (overall or every_part)
@@ -142,24 +150,20 @@ class ExactRelease:
             places = own[start : start + BATCH_COLUMNS]
             columns, nominal = asked[places], np.full(len(asked), wanted.nominal)[places]
             values = grouping.values(columns, overall or every_part)
-            profile = rows.profile(
-                values,
-                highest,
-                nominal
-                * np.where(np.full(len(asked), wanted.few)[places], FEW_LEVELS, self.limits.max_levels),
-            )
+            profile = rows.profile(values, highest, level_limits[places], whole)
             found = self._columns(grouping, profile, columns, nominal)
             names, types, holds = (
                 [*map(known.__getitem__, columns.tolist())]
                 for known in (schema.names, schema.types, schema.holds)
             )
-            figures = [Figures(np.zeros((len(parts), 0, len(places))))]
-            if (needed := applies[..., places].reshape(len(statistics), len(values))).any():
-                figures += [
-                    f.reshape(count, 1, len(places))[parts] for f in found.figures(statistics, needed)
-                ]
-            else:
-                figures.append(Figures(np.full((len(parts), len(statistics), len(places)), np.nan)))
+            needed = applies[..., places].reshape(len(statistics), len(values))
+            each, ranks, _ = table.pool.together(
+                partial(found.figures, statistics, needed) if needed.any() else list,
+                partial(found.rank_tests, np.full(len(asked), wanted.ranked)[places]),
+                partial(getattr, found, "labels"),
+            )
+            figures = [Figures(np.full((len(parts), len(statistics) * (not each), len(places)), np.nan))]
+            figures += [its.reshape(count, 1, len(places))[parts] for its in each]
             levels = found.levels(parts)
             reply = Summaries(
                 columns=names,
@@ -169,10 +173,7 @@ class ExactRelease:
                 statistics=[*statistics],
                 figures=Figures.joined(figures, axis=1),
                 levels={names[at]: its for at, its in levels.items()},
-                ranks={
-                    names[at]: its
-                    for at, its in found.ranks(np.full(len(asked), wanted.ranked)[places]).items()
-                },
+                ranks={names[at]: its for at, its in found.ranks(ranks).items()},
                 weighted=dict(zip(names, found.weighted(parts, levels), strict=True))
                 if wanted.weighted
                 else {},

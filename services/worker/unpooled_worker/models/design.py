@@ -269,7 +269,7 @@ def _count_codes(page: Page, coders: list[tuple[int, Coder]]) -> Integers:
 
 def counted_factors(rows: Rows, terms: list[Term]) -> list[tuple[Factor, Integers, Integers]]:
     """With the rows and the people at each code."""
-    found = factors(rows, terms)
+    found = [factor for factor, _ in factors(rows, terms)]
     coders = [(slot_of(rows.slots, factor.column), factor.coder) for factor in found]
     ends = np.cumsum([factor.coder.size for factor in found])
     pooled = rows.table.pool.sum(sum(rows.map(_count_codes, coders), np.zeros(ends[-1], np.int64)))

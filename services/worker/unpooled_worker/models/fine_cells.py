@@ -45,11 +45,11 @@ class FineCells(NamedTuple):
         )
         return merging.assigned(counts[:, order], shared_out[order], direction)[np.argsort(order)]
 
-    def binned(self, places: Integers, counts: Figures, release: Release) -> Binned:
+    def binned(self, places: Integers, counts: Figures, release: Release, dated: bool) -> Binned:
         if self.edges is None:
             return Binned(edges=None, labels=self.labels, places=places.tolist(), counts=counts)
         edges = release.within_limits(self.edges[np.diff(places[:-1]) > 0])
-        return Binned(edges=edges, labels=[], places=places[-1:].tolist(), counts=counts)
+        return Binned(edges=edges, labels=[], places=places[-1:].tolist(), counts=counts, dated=dated)
 
 
 def fine_cells(pool: Pool, values: Floats, labels: list[list[Label]], least: int) -> list[FineCells]:

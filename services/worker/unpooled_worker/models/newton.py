@@ -108,6 +108,7 @@ class FitPlan:
     max_iterations: int = 100
     penalty: float = 0
     l1_ratio: float = 0
+    positive: bool = False  # no coefficient of a penalised fit but the intercept is below 0
 
 
 def solve(design: Design, family: Family, products: CrossProducts, plan: FitPlan, pool: Pool) -> Fit:

@@ -9,7 +9,7 @@ from unpooled.compiled import kernel
 from unpooled.exact.pool import Pool
 from unpooled.protocol.errors import ConvergenceError
 from unpooled_worker.aggregates.products import Exact
-from unpooled_worker.arrays import Flags, Floats
+from unpooled_worker.arrays import Floats
 
 from .algebra import decimals, swept
 from .cross_products import CrossProducts, is_linear
@@ -22,8 +22,10 @@ _SETTLED = Decimal("1e-20")  # a step's squared length in standard errors, for e
 _MAX_PRODUCTS = 3e8  # in one descent
 
 
-@kernel("f8[::] f8[::] b1[:] f8 !f8[:] !f8[:]")
-def _descend(information: Any, penalties: Any, free: Any, settled: float, score: Any, beta: Any) -> None:
+@kernel("f8[::] f8[::] b1[:] b1 f8 !f8[:] !f8[:]")
+def _descend(
+    information: Any, penalties: Any, free: Any, positive: bool, settled: float, score: Any, beta: Any
+) -> None:
     """One coefficient at a time."""
     for _ in range(int(_MAX_PRODUCTS / len(beta) ** 2)):
         longest = 0.0
@@ -31,6 +33,7 @@ def _descend(information: Any, penalties: Any, free: Any, settled: float, score:
             stiffness = information[at, at] + penalties[1, at]
             if free[at] and stiffness > 0:
                 pull = score[at] + information[at, at] * beta[at]
+                pull = max(pull, 0.0) if positive and at else pull
                 step = np.sign(pull) * max(abs(pull) - penalties[0, at], 0.0) / stiffness - beta[at]
                 beta[at], longest = beta[at] + step, max(longest, step * step * stiffness)
                 for other in range(len(beta)):
@@ -39,10 +42,12 @@ def _descend(information: Any, penalties: Any, free: Any, settled: float, score:
             return
 
 
-def _minimum(found: StepSums, beta: Floats, penalties: Floats, free: Flags) -> Floats:
+def _minimum(found: StepSums, beta: Floats, penalties: Floats, plan: FitPlan) -> Floats:
     system, beta = found.system.astype(float), beta.copy()
     settled = float(_SETTLED * found.deviance) * 1e-8
-    _descend(system[:-1, :-1].copy(), penalties, free, settled, system[:-1, -1].copy(), beta)
+    _descend(
+        system[:-1, :-1].copy(), penalties, plan.free, plan.positive, settled, system[:-1, -1].copy(), beta
+    )
     return beta + 0.0
 
 
@@ -80,7 +85,7 @@ def solve_penalised(
     for iterations in range(1, plan.max_iterations + 1):
         if not found:
             break
-        step = (target := _minimum(found, beta, penalties, plan.free)) - beta
+        step = (target := _minimum(found, beta, penalties, plan)) - beta
         if decimals(step) @ found.information @ decimals(step) <= _SETTLED * max(null, found.deviance):
             stiffness = found.information * (1 + decimals(np.eye(design.width) * 1e-9)) + decimals(
                 np.diag(penalties[1])

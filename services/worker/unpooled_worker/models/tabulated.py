@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unpooled.protocol.figures import Figures
+from unpooled_worker.aggregates.binned import binned_sums
+from unpooled_worker.aggregates.products import eighth_power, eighth_root
 from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release
 from unpooled_worker.tables.coding import Factor, slot_of
@@ -24,6 +26,7 @@ class RawFigures(NamedTuple):
     errors: Any = 0
     moves: Any = COUNT_STEP  # by one person, at most
     rounded: Any = True  # it could give a small count back
+    moment: bool = False  # of the column
 
 
 class Tabulated:
@@ -43,7 +46,7 @@ class Tabulated:
     ) -> list[Figures]:
         """They rest on the people at each level of the `factors`, and may hold the spread of a `column`."""
         rows, shapes = self.rows, [np.shape(finding.values) for finding in findings]
-        values, enough, errors, moves, rounded = (
+        values, enough, errors, moves, rounded, moment = (
             np.concatenate(
                 [np.broadcast_to(own, shape).ravel() for own, shape in zip(field, shapes, strict=True)],
                 dtype=float,
@@ -59,7 +62,7 @@ class Tabulated:
             counted=self.counts[0],
             profile=rows.profile(rows.values(columns), 2),
             profiled=columns,
-            columns=none[None] - (column is None),
+            columns=np.where(moment * len(columns), 0, -1)[None],
             basis=lambda: Basis(none, none + (rounded > 0), np.zeros((2, len(values)))),
             influence=lambda: (errors, moves),
             factors=[(slot_of(rows.slots, factor.column), factor.coder) for factor in factors],
@@ -69,12 +72,16 @@ class Tabulated:
 
 
 @np.errstate(all="ignore")
-def mean_of(sums: Floats, count: Any, rows: Rows, enough: bool, rounded: bool) -> RawFigures:
-    """From the sums of the first, second and fourth powers. The last bounds the largest value."""
-    mean = sums[0] / count
-    error, move = np.sqrt((sums[1] / count - mean * mean).clip(0) / count), np.sqrt(np.sqrt(sums[2])) / count
-    return RawFigures(mean, enough, error, move * rows.most_rows(), rounded)
-
-
-def powers(values: Floats) -> Floats:
-    return np.array([values, squares := values * values, squares * squares])
+def means_by(rows: Rows, values: Floats, cells: Integers, size: int, persons: Integers) -> Floats:
+    """By row of the values and cell: the mean, its standard error, and the most that one person moves it."""
+    pool = rows.table.pool
+    counts, *sums = binned_sums(pool, np.vstack([np.ones(len(cells)), values]), cells, size)
+    means = np.nan_to_num(sums / counts)
+    pulls = values - means[:, cells]
+    if rows.table.agreed.repeats:
+        keys, places = np.unique(persons * size + cells, return_inverse=True)
+        pulls, cells = np.array([np.bincount(places, own, len(keys)) for own in pulls]), keys % size
+    squares = binned_sums(pool, np.square(pulls), cells, size)
+    eighths = binned_sums(pool, eighth_power(np.nan_to_num(pulls / np.sqrt(squares)[:, cells])), cells, size)
+    errors = np.sqrt(squares) / counts
+    return np.array([sums / counts, errors, errors * eighth_root(eighths)])

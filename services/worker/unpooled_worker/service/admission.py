@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,7 +33,6 @@ from .kinds import analysis
 from .model_store import ModelStore
 from .replays import Asked, require_recent
 from .served import Served
-lazy from .desk import Desk
 
 _POSTED_DAYS = 30  # for which a proposal may have waited at the tracker
 
@@ -44,7 +43,7 @@ class Admitted:
     tables: dict[str, str]  # by the request's name for each, its dataset. The one that is asked comes first.
     datasets: list[str]  # all that it reads
     views: dict[str, Viewed]
-    agreements: Agreements
+    agreements: Agreements | None  # in a study, once it is this request's turn
     model: Scorer | None
     study: KeptStudy | None = None
 
@@ -101,14 +100,10 @@ class Admission:
         model = self.models.get(request.uses_model) if request.uses_model else None
         return Admitted(request, tables, datasets, views, self._agreements, model)
 
-    def in_study(
-        self, question: Question, policy: Policy, entry: dict[str, Any], desk: Desk, cleanup: ExitStack
-    ) -> Admitted:
-        entry |= {"study": str(question.study)[:12], "analysis": question.analysis}
-        study = desk.approved(str(question.study), entry["analyst"])
-        if not (planned := study.plan.analyses.get(question.analysis)):
-            raise UsageError(f"the study has no analysis {question.analysis!r}")
-        agreements, request = cleanup.enter_context(desk.turn(study)), planned.request
+    def in_study(self, study: KeptStudy, name: str, policy: Policy, entry: dict[str, Any]) -> Admitted:
+        if not (planned := study.plan.analyses.get(name)):
+            raise UsageError(f"the study has no analysis {name!r}")
+        request = planned.request
         found = {name: study.plan.table(name) for name in study.plan.tables_of(planned)}
         predicted = partial(self._prediction, study)
         tables, views, datasets = self._resolved(
@@ -118,7 +113,7 @@ class Admission:
         entry["request"] = _logged(request.parameters(), request.kind, tables[planned.table], view)
         policy.admit(request, datasets, entry["analyst"])
         model = self._trained(study, request.uses_model).scorer if request.uses_model else None
-        return Admitted(request, tables, datasets, views, agreements, model, study)
+        return Admitted(request, tables, datasets, views, None, model, study)
 
     def shards(
         self, admitted: Admitted, policy: Policy, watch: Watch, entry: dict[str, Any]

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import ValidationError
 
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol import errors
@@ -19,11 +21,13 @@ from unpooled.protocol.errors import (
     PolicyError,
     StorageError,
     UnpooledError,
+    UsageError,
+    explain,
 )
 from unpooled.protocol.messages import Model, Order
 from unpooled.protocol.replies import Reply
 from unpooled.protocol.requests import Question, held_terms
-from unpooled.protocol.studies import DESK_KINDS
+from unpooled.protocol.studies import DESK_KINDS, PREPARE, Batch
 from unpooled.protocol.views import View
 from unpooled.render.grid import plain
 from unpooled.runtime import log
@@ -38,16 +42,18 @@ from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.schema import listed
 from unpooled_worker.tables.table import Limits, Table
 lazy from unpooled_worker.studies.frozen import frozen
-lazy from unpooled_worker.studies.store import StoredAnswer, read, write
+lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, read, write
 
 from .admission import Admission, Admitted
 from .agreements import RequestData, blaming
 from .audit import AuditLog
 from .kinds import analysis
 from .policy_file import PolicyFile
+from .side_by_side import Computed, Records, side_by_side
 lazy from .desk import Desk
 lazy from .gain import record_gain
 
+_COPIES = 4  # of a study's data, that one analysis may hold
 _MAX_RECORDED_BYTES = 1 << 16
 _NOT_FINITE = {"Infinity": "inf", "-Infinity": "-inf"}
 
@@ -118,7 +124,9 @@ class Gate:
                     return met
                 with blaming(self.party):
                     try:
-                        return self._release(run, met, self._stored(run, met) or self._compute(run, met))
+                        if met.admitted.study and met.question.kind == PREPARE:
+                            return self._prepare(run, met, met.admitted.study)
+                        return self._release(run, met, self._stored(run, met) or self._alone(run, met))
                     except StorageError:  # a study's end takes its pages away
                         if met.admitted.study:
                             self._still_approved(run, met)
@@ -156,8 +164,14 @@ class Gate:
                 standing = self.desk.answer(question, analyst, self.party, check, entry).pack()
                 return self._sealed(run, question, [self.party], digest(*standing), standing)
             if question.study:  # its data is not touched until every party is known to approve
-                admitted = self._admission.in_study(question, policy, entry, self.desk, run.cleanup)
-                stored = admitted.study and read(StoredAnswer, admitted.study.answer_path(question.analysis))
+                entry |= {"study": question.study[:12], "analysis": question.analysis}
+                study = self.desk.approved(question.study, analyst)
+                name = _batch(question)[0] if question.kind == PREPARE else question.analysis
+                admitted = self._admission.in_study(
+                    study, name, policy, {**entry} if question.kind == PREPARE else entry
+                )
+                stored = read(StoredAnswer, study.answer_path(question.analysis))
+                admitted = admitted if stored else self._in_turn(run, admitted)
                 note = Note(trusts=True, stored=stored and stored.run)
             else:
                 admitted = self._admission.unapproved(question, policy, entry)
@@ -190,11 +204,17 @@ class Gate:
         reply = met.admitted.request.reply.unpack(packed)
         if not reply.joint and stored.parties != run.entry["parties"]:
             raise AccessError("the parties are not in the order in which they gave this answer")
-        run.entry["again"] = True
+        run.entry.update({"again": True} if stored.released else {"prepared_in": stored.run})
         return reply, reply.pack()
+
+    def _in_turn(self, run: _Run, admitted: Admitted) -> Admitted:
+        if admitted.agreements or not admitted.study:
+            return admitted
+        return replace(admitted, agreements=run.cleanup.enter_context(self.desk.turn(admitted.study)))
 
     def _data(self, run: _Run, admitted: Admitted, policy: Policy) -> RequestData:
         shards = self._admission.shards(admitted, policy, run.watch, run.entry)
+        assert admitted.agreements
         return RequestData(admitted.agreements, shards, admitted.views, policy, run.group.rank, run.watch)
 
     def _frozen(self, run: _Run, met: _Met) -> tuple[RequestData, list[Note]]:
@@ -206,7 +226,8 @@ class Gate:
         _raise_faults(run.entry["parties"], notes)
         return data, notes
 
-    def _tables(self, run: _Run, met: _Met, data: RequestData, notes: list[Note]) -> Table:
+    def _tables(self, run: _Run, met: _Met) -> tuple[Table, RequestData]:
+        data, notes = (met.data, met.notes) if met.data else self._frozen(run, met)
         admitted, agreed, terms = met.admitted, {}, partial(self._keeper.terms, met.policy)
         ids = [note.agreements for note in notes]
         for name, each in data.settle(met.pool, run.entry["parties"], ids, terms):
@@ -238,16 +259,16 @@ class Gate:
             )
 
         others = {name: table(name) for name in admitted.request.other_datasets}
-        return replace(table(next(iter(admitted.tables))), others=others)
+        return replace(table(next(iter(admitted.tables))), others=others), data
 
-    def _compute(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]]:
-        data, notes = (met.data, met.notes) if met.data else self._frozen(run, met)
-        admitted, table, history = met.admitted, self._tables(run, met, data, notes), None
+    def _compute(self, run: _Run, met: _Met, turn: str = "", earlier: Records | None = None) -> Computed:
+        admitted, (table, data), history = met.admitted, self._tables(run, met), None
         request, study = admitted.request, admitted.study
         if study:
             viewed = admitted.views.get(next(iter(admitted.tables)))
             names = viewed.datasets if viewed else [table.name]
-            history = self._keeper.history(table, {name: data.shards[name] for name in names})
+            history = self._keeper.history(table, {name: data.shards[name] for name in names}, turn)
+            history = history and replace(history, unsaved=earlier or {})
         release, limits, provenance = self._keeper.release(
             table, request, run.entry["trusted"], history, run.order.whole
         )
@@ -265,13 +286,70 @@ class Gate:
                 dict.fromkeys(step.column for view in views for step in view.steps if step.rounded)
             ),
         }
-        reply = reply.model_copy(update={"provenance": provenance.model_copy(update=facts)})
-        if history:
+        return Computed(reply.model_copy(update={"provenance": provenance.model_copy(update=facts)}), history)
+
+    def _settle(self, run: _Run, met: _Met, found: list[Computed]) -> None:
+        """No party lets a study's answer out before all have noted whom it is about, and still approve."""
+        for history in filter(None, (each.history for each in found)):
             history.save()
-        if study:  # no party lets it out before all have noted whom it is about, and still approve
+        if met.admitted.study:
             self._still_approved(run, met)
             run.group.allgather(b"")
-        return reply, reply.pack()
+
+    def _alone(self, run: _Run, met: _Met) -> tuple[Reply, list[memoryview]]:
+        found = self._compute(run, met._replace(admitted=self._in_turn(run, met.admitted)))
+        self._settle(run, met, [found])
+        return found.reply, found.reply.pack()
+
+    def _prepare(self, run: _Run, met: _Met, study: KeptStudy) -> memoryview:
+        """Any failure ends it, since the parties could no longer tell which analysis a sum is for."""
+        names, pool, parts = _batch(met.question), met.pool, {}
+        shards = self._admission.shards(met.admitted, met.policy, run.watch, {}).values()
+        needed = _COPIES * sum(8 * shard.table.rows * len(shard.table.columns) for shard in shards)
+        room = min(shard.pages.engine.memory_limit for shard in shards) // max(needed, 1)
+        stored = [(own := read(StoredAnswer, study.answer_path(name))) and own.run for name in names]
+        rooms, runs = zip(
+            *map(json.loads, pool.share(json.dumps([min(room, len(names)), stored]).encode())), strict=True
+        )
+        for name, *theirs in zip(names, *runs, strict=True):
+            if not theirs[0] or len({*theirs}) > 1:
+                entry = run.entry | {"analysis": name}
+                admitted = replace(
+                    self._admission.in_study(study, name, met.policy, entry),
+                    agreements=met.admitted.agreements,
+                )
+                parts[name] = run._replace(entry=entry), met._replace(admitted=admitted)
+        # Each table is agreed on once, and not by each of its analyses.
+        firsts = {tuple(pair[1].admitted.tables): pair for pair in parts.values()}
+        pool.together(*(partial(self._tables, *pair) for pair in firsts.values()))
+        for batch in batched(parts, max(min(rooms), 1), strict=False):
+            with ExitStack() as cleanup:
+
+                def compute(at: int, turn: str, earlier: Records, batch: tuple[str, ...] = batch) -> Computed:
+                    first, its = parts[batch[at]]
+                    return self._compute(
+                        first._replace(cleanup=cleanup), its, f"-{names.index(batch[0])}{turn}", earlier
+                    )
+
+                self._settle(run, met, found := side_by_side(pool, len(batch), compute))
+            for name, each in zip(batch, found, strict=True):
+                self._keep(run, met, name, each.reply.pack(), released=False)
+        self._audit.write("prepared", **run.entry, analyses=[*parts])
+        packed = Reply().pack()
+        return self._sealed(
+            run, met.question, run.entry["parties"], digest(*packed), [] if run.group.rank else packed
+        )
+
+    def _keep(self, run: _Run, met: _Met, name: str, packed: list[memoryview], released: bool) -> None:
+        with keeping():
+            if not (path := self._state.released_path(checksum := digest(*packed).hex())).exists():
+                write_whole(path, b"".join(packed))
+        if study := met.admitted.study:
+            made = run.entry.get("prepared_in", met.pool.transcript[:12].hex())
+            write(
+                StoredAnswer(run=made, parties=run.entry["parties"], digest=checksum, released=released),
+                study.answer_path(name),
+            )
 
     def _still_approved(self, run: _Run, met: _Met) -> None:
         try:
@@ -283,15 +361,9 @@ class Gate:
         (reply, packed), study, parties = answer, met.admitted.study, run.entry["parties"]
         run.watch("answering", None)
         record = _record(reply, packed, checksum := digest(*packed))
-        path = self._state.released_path(checksum.hex())
         # A figure for each row is as large as the data, and only a party without rules gives one.
-        if study or ("head" not in record and met.question.kind != "per_row"):
-            with keeping():
-                if not path.exists():
-                    write_whole(path, b"".join(packed))
-        if study and "again" not in run.entry:
-            stored = StoredAnswer(run=met.pool.transcript[:12].hex(), parties=parties, digest=checksum.hex())
-            write(stored, study.answer_path(met.question.analysis))
+        if "again" not in run.entry and (study or ("head" not in record and met.question.kind != "per_row")):
+            self._keep(run, met, met.question.analysis, packed, released=True)
         self._audit.write("released", **run.entry, released=record)
         versions = {name: str(dataset) for name, dataset in frozen(study).items()} if study else {}
         sent = packed if run.group.rank == 0 or not reply.joint else []
@@ -311,6 +383,13 @@ class Gate:
             question=asked, parties=parties, rank=run.group.rank, reply=checksum, data=data or {}
         )
         return seal(statement, sent, question.reply_key, run.credentials)
+
+
+def _batch(question: Question) -> tuple[str, ...]:
+    try:
+        return tuple(dict.fromkeys(Batch.model_validate(question.parameters).analyses))
+    except ValidationError as error:
+        raise UsageError(f"the request is malformed: {explain(error)}") from None
 
 
 def _faulty(error: UnpooledError) -> Note:

@@ -3,10 +3,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_settings import NoDecode
 
+from unpooled.folders import cache_folder
 from unpooled.protocol.messages import Name
 from unpooled.settings import RankSettings, ServiceSettings, parse_address
 
@@ -51,7 +51,7 @@ class WorkerSettings(RankSettings, ServiceSettings):
         None, description="The audit log; unless set, a file per party in the user's state folder."
     )
     cache_dir: Path = Field(
-        default_factory=lambda: platformdirs.user_cache_path("unpooled"),
+        default_factory=cache_folder,
         description="The folder for pages; unless set, in the user's cache folder.",
     )
     memory_limit: ByteSize = Field(

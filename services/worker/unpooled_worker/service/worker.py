@@ -14,6 +14,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Gauge
 
 from unpooled.analyses.summaries import Summaries
+from unpooled.compiled import KERNELS
 from unpooled.exact.pool import Offer
 from unpooled.protocol.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
 from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome, heads
@@ -293,6 +294,8 @@ def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
     for kind in ("describe", "aggregate"):
         analysis(kind)
     importlib.import_module("unpooled_worker.sources.formats")
+    for kernel in KERNELS:
+        kernel.load()
     heads()
     for model in (
         Question,

@@ -47,6 +47,7 @@ class StoredAnswer(Stored):
     run: str  # the same at each party that has this answer
     parties: list[str]
     digest: str
+    released: bool = True  # or only prepared, beside others
 
 
 def read[M: Stored](kind: type[M], path: Path) -> M | None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -113,11 +113,11 @@ class Agreement:
         for place, column in zip(columns.places[rank].tolist(), shard.table.columns, strict=True):
             if columns.text[place]:
                 labels[place] = None if column.many else column.labels or []
-        if own.split == "rows":
-            rows, people = pool.sum(np.array([table.rows, shard.people])).tolist()
-        else:
-            rows = people = max((o.row_range or (0, o.rows or 0))[1] for o in schemas)
-        ((low, high),) = pool.span([shard.pages.summary.span])
+        sizes = np.array([table.rows, shard.people] if own.split == "rows" else [], np.int64)
+        sizes, ((low, high),) = pool.together(
+            partial(pool.sum, sizes), partial(pool.span, [shard.pages.summary.span])
+        )
+        rows, people = sizes.tolist() or [max((o.row_range or (0, o.rows or 0))[1] for o in schemas)] * 2
         return cls(
             id=pool.transcript[:12].hex(),
             check_key=pool.check_key,

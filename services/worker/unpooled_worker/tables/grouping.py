@@ -78,18 +78,21 @@ def counted_levels(rows: Rows, columns: Integers, most: int) -> list[Counted | N
     return found
 
 
-def factors(rows: Rows, terms: Sequence[Term]) -> list[Factor]:
-    """All of them in the same few rounds."""
+def factors(rows: Rows, terms: Sequence[Term]) -> list[tuple[Factor, Integers | None]]:
+    """All of them in the same few rounds; with the rows at each level, where those were counted."""
     table, most = rows.table, min(rows.table.limits.max_levels, MAX_GROUPS)
     plain = [term.is_plain and term.column != PARTY for term in terms]
     stated = iter(stated_factors(table, [term for term, flag in zip(terms, plain, strict=True) if not flag]))
     columns = [table.column_of(term) for term, flag in zip(terms, plain, strict=True) if flag]
-    counted, found = iter(counted_levels(rows, np.array(columns, np.int64), most)), []
+    counted, found = (
+        iter(counted_levels(rows, np.array(columns, np.int64), most)),
+        list[tuple[Factor, Integers | None]](),
+    )
     for term, flag in zip(terms, plain, strict=True):
         if not flag:
-            found.append(next(stated))
+            found.append((next(stated), None))
         elif levels := next(counted):
-            found.append(levels.factor)
+            found.append((levels.factor, levels.counts))
         elif most < MAX_GROUPS:
             raise PolicyError(
                 f"the column {term.column!r} has over {most} levels (max_levels); cut it into bins"
@@ -121,7 +124,11 @@ class Grouping:
         if not by:
             return cls(rows, [], [], ALL_ROWS, np.zeros(0, np.int64), np.array([rows.count]))
         rows.table.require_rows("grouping rows")
-        found, names = factors(rows, by), listed(dict.fromkeys(repr(term.column) for term in by))
+        counted, total = rows.table.pool.together(lambda: factors(rows, by), lambda: rows.count)
+        found, names = (
+            [factor for factor, _ in counted],
+            listed(dict.fromkeys(repr(term.column) for term in by)),
+        )
         coders, shape = (
             [(slot_of(rows.slots, f.column), f.coder) for f in found],
             [f.coder.size for f in found],
@@ -129,7 +136,11 @@ class Grouping:
         if (count := math.prod(shape)) > MAX_COMBINATIONS:
             raise LimitError(f"{names} have more combinations than the limit of {MAX_COMBINATIONS:,}")
         own = sum(rows.map(_count, Partition(coders, np.arange(count), count)), np.zeros(count, np.int64))
-        sizes, codes = rows.table.pool.sum(own), np.array(np.unravel_index(np.arange(count), shape))
+        known, codes = (
+            counted[0][1] if len(by) == 1 else None,
+            np.array(np.unravel_index(np.arange(count), shape)),
+        )
+        sizes = rows.table.pool.sum(own) if known is None else np.append(known, total - known.sum())
         groups = np.flatnonzero((sizes > 0) & (np.subtract(shape, 1) > codes.T).all(axis=1))
         if len(groups) > MAX_GROUPS:
             raise LimitError(f"{names} make more groups than the limit of {MAX_GROUPS:,}")

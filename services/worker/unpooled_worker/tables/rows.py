@@ -171,6 +171,10 @@ class Rows:
         pages = self.map(_page_values, [(slot_of(self.slots, column), coder) for column, coder in columns])
         return np.hstack([np.zeros((len(columns), 0)), *pages])
 
+    def persons(self) -> Integers:
+        """A number for each row's person, in ascending order."""
+        return np.concatenate([np.zeros(0, np.int64), *self.map(_page_persons)])
+
     def summary(self, columns: Integers) -> Summary:
         """This party's own."""
         return self.pages.summary.take(self.slots[columns], 0)
@@ -179,9 +183,15 @@ class Rows:
         """For what an analysis keeps of each row until the request ends."""
         return RowStore.of(self._scratch(), forms, self.own, memory, self.pages.engine.remote)
 
-    def profile(self, values: ColumnValues, highest: int, level_limits: Integers | int = 0) -> Profile:
+    def profile(
+        self,
+        values: ColumnValues,
+        highest: int,
+        level_limits: Integers | int = 0,
+        whole: Profile | None = None,
+    ) -> Profile:
         watched = self.table.limits.watched_levels * ~values.text[: values.width]
-        return Profile(values, self.table.column_pool, highest, np.maximum(level_limits, watched))
+        return Profile(values, self.table.column_pool, highest, np.maximum(level_limits, watched), whole)
 
     def values(self, columns: Integers, once: bool = False) -> ColumnValues:
         """For a single scan, sorting these columns alone costs less than the sorted pages of all."""
@@ -217,6 +227,10 @@ class Rows:
 def _page_values(page: Page, slots: list[tuple[int, Coder | None]]) -> Floats:
     found = [coder.of(page.column(slot)) if coder else page.column(slot) for slot, coder in slots]
     return np.array(found, float).reshape(len(slots), page.rows)
+
+
+def _page_persons(page: Page) -> Integers:
+    return page.first_row + page.first_rows.searchsorted(np.arange(page.rows), "right") - 1
 
 
 def _person_sizes(page: Page) -> Integers:

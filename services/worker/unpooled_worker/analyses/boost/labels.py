@@ -34,6 +34,11 @@ def usual_objective(request: Boost, rows: Rows) -> str:
     if request.term.is_event:
         return "binary:logistic"
     (found,) = counted_levels(rows, rows.table.columns.find([request.term.column]), 2)
+    if not found and rows.table.columns.text[rows.table.columns.find([request.term.column])[0]]:
+        raise DataError(
+            f"the label {request.term.column!r} holds text; for its classes, state the objective "
+            "multi:softprob"
+        )
     if not found or len(found.counts) < 2:
         return "reg:squarederror"
     if {*found.factor.labels} - {0, 1, "false", "true", None}:

@@ -96,6 +96,13 @@ def _earlier(request: Boost, table: Table) -> TreeScorer | None:
         model.base_margin,
     ):
         raise UsageError("start: the objective, the columns and the base margin must be those of that model")
+    if (
+        (was := model.outcome)
+        and was.column == request.term.column
+        and request.term.is_event
+        and was != request.term
+    ):
+        raise UsageError(f"start: that model is of {was.title(was.column)}, and the label is another event")
     return model
 
 

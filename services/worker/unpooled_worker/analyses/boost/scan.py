@@ -1,6 +1,5 @@
 """Work on one gradient index page: moving its rows down the trees, and adding them into histograms."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,10 +42,9 @@ def _pair_adder(context: Any, array: Any, at: Any, first: Any, second: Any) -> A
 _add_pair: Any = intrinsic(_pair_adder)
 
 
-@cache
-def _for_bins(function: Any, size: int, others: str) -> Any:
-    """A kernel whose first argument is a dense page's bins, of one byte each or of two."""
-    return kernel(f"u{size}[::] {others}")(function)
+def _by_size(function: Any, others: str) -> dict[int, Any]:
+    """Kernels whose first argument is a dense page's bins, of one byte each or of two."""
+    return {size: kernel(f"u{size}[::] {others}")(function) for size in (1, 2)}
 
 
 def _route_dense(bins: Any, links: Any, sides: Any, nodes: Any) -> None:
@@ -73,7 +71,7 @@ def _route(page: Page, routes: Routes, nodes: NDArray[np.int32]) -> None:
         _route_sparse(page.arrays["indices"], page.arrays["starts"], *routes, nodes)
     else:
         bins = page.arrays["bins"]
-        _for_bins(_route_dense, bins.itemsize, "u4[::] u1[:] !i4[:]")(bins, routes.links, routes.sides, nodes)
+        _ROUTE_DENSE[bins.itemsize](bins, routes.links, routes.sides, nodes)
 
 
 @kernel("i4[:] i4[:] !u4[:] !i8[:]")
@@ -150,6 +148,10 @@ def _add_dense(bins: Any, starts: Any, gradients: Any, members: Any, ends: Any, 
                 _add_four(into, 3, four, members[own], pairs[own])
 
 
+_ROUTE_DENSE = _by_size(_route_dense, "u4[::] u1[:] !i4[:]")
+_ADD_DENSE = _by_size(_add_dense, "i8[:] i8[::] u4[:] i8[:] !i8[:::]")
+
+
 @kernel("u4[:] i8[:] i8[:] i8[:] i8[::] u4[:] i8[:] !i8[:::]")
 def _add_sparse(
     cells: Any, rows: Any, starts: Any, zeros: Any, gradients: Any, members: Any, ends: Any, histograms: Any
@@ -191,8 +193,7 @@ def accumulate(
                 _add_sparse(page.arrays["indices"], page.arrays["starts"], routes.starts, routes.zeros, *rest)
             else:
                 bins = page.arrays["bins"]
-                add = _for_bins(_add_dense, bins.itemsize, "i8[:] i8[::] u4[:] i8[:] !i8[:::]")
-                add(bins, routes.starts, *rest)
+                _ADD_DENSE[bins.itemsize](bins, routes.starts, *rest)
     return histograms
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,9 +78,12 @@ class Training:
 
     def run(self, bins: Binning | None = None) -> Training:
         request = self._request
-        checkpoints = self._table.checkpoints(*run_name(request, self._table))
-        stored = checkpoints.agreed()
-        self.prepare(bins)
+
+        def agreed() -> tuple[Any, list[Arrays]]:
+            found = self._table.checkpoints(*run_name(request, self._table))
+            return found, found.agreed()
+
+        (checkpoints, stored), _ = self._pool.together(agreed, partial(self.prepare, bins))
         while (rounds := len(self.trees)) < request.trees and not self.scores.stalled:
             if rounds < len(stored):
                 self._replay(stored[rounds])
@@ -140,7 +144,8 @@ class Training:
         """The last round's scale is tried first, which saves a pooled sum unless the gradients outgrew it."""
         scale, rounds, rows = self._scale, len(self.trees), self._train.rows.count
         if scale is None or self._approx:
-            scale = self._needed(self._pool.sum(self._differentiate(Scale(*np.zeros((2, 2), np.int64)))))
+            sizes = partial(self._pool.sum, self._differentiate(Scale(*np.zeros((2, 2), np.int64))))
+            scale = self._needed(self._pool.together(sizes, lambda: self._approx or self._cell_counts())[0])
         while True:
             exponents = self._differentiate(scale)
             if self._approx:
