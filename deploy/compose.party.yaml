@@ -15,10 +15,10 @@ services:
     environment:
       FEDERATED_SERVER_ADDRESS: ${FEDERATED_SERVER_ADDRESS:?the tracker as host:port}
       FEDERATED_DATA: ${FEDERATED_DATA:?NAME=/data/FILE}
-      FEDERATED_CLIENT_KEY_PATH: /run/secrets/key
-      FEDERATED_CLIENT_CERT_PATH: /run/secrets/certificate
-      FEDERATED_SERVER_CERT_PATH: /run/secrets/authority
-      FEDERATED_CRL_PATH: /run/secrets/revoked
+      FEDERATED_CLIENT_KEY_PATH: /keys/key.pem
+      FEDERATED_CLIENT_CERT_PATH: /keys/certificate.pem
+      FEDERATED_SERVER_CERT_PATH: /keys/authority.pem
+      FEDERATED_CRL_PATH: /keys/revoked.pem
       # Passed on if they are set.
       FEDERATED_POLICY:
       FEDERATED_SPLIT:
@@ -26,17 +26,12 @@ services:
       FEDERATED_THREADS:
       FEDERATED_PROXY:
       HTTPS_PROXY:
-    secrets: [key, certificate, authority, revoked]
     tmpfs: ["/tmp:mode=1777"]
     volumes:
+      # The folder, since a file that is mounted alone does not follow its replacement.
+      - ${KEYS:?the folder with key.pem}:/keys:ro
       - ${DATA:?the folder with the data}:/data:ro
       - state:/var/lib/unpooled
 
 volumes:
   state:
-
-secrets:
-  key: {file: "${KEYS:?the folder with key.pem}/key.pem"}
-  certificate: {file: "${KEYS}/certificate.pem"}
-  authority: {file: "${KEYS}/authority.pem"}
-  revoked: {file: "${KEYS}/revoked.pem"}

@@ -15,14 +15,10 @@ services:
     environment:
       FEDERATED_SERVER_ADDRESS: 0.0.0.0:9091
       FEDERATED_WORLD_SIZE: ${FEDERATED_WORLD_SIZE:?the number of parties}
-      FEDERATED_SERVER_KEY_PATH: /run/secrets/key
-      FEDERATED_SERVER_CERT_PATH: /run/secrets/certificate
-      FEDERATED_CLIENT_CERT_PATH: /run/secrets/authority
-      FEDERATED_CRL_PATH: /run/secrets/revoked
-    secrets: [key, certificate, authority, revoked]
-
-secrets:
-  key: {file: "${KEYS:?the folder with key.pem}/key.pem"}
-  certificate: {file: "${KEYS}/certificate.pem"}
-  authority: {file: "${KEYS}/authority.pem"}
-  revoked: {file: "${KEYS}/revoked.pem"}
+      FEDERATED_SERVER_KEY_PATH: /keys/key.pem
+      FEDERATED_SERVER_CERT_PATH: /keys/certificate.pem
+      FEDERATED_CLIENT_CERT_PATH: /keys/authority.pem
+      FEDERATED_CRL_PATH: /keys/revoked.pem
+    volumes:
+      # The folder, since a file that is mounted alone does not follow its replacement.
+      - ${KEYS:?the folder with key.pem}:/keys:ro

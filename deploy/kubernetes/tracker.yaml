@@ -33,9 +33,10 @@ spec:
             - {name: FEDERATED_CLIENT_CERT_PATH, value: /keys/authority.pem}
             - {name: FEDERATED_CRL_PATH, value: /keys/revoked.pem}
           ports:
-            - {name: grpc, containerPort: 9091}
+            # Named grpc, it would make a service mesh expect plain HTTP/2.
+            - {name: tls, containerPort: 9091}
           readinessProbe:
-            tcpSocket: {port: grpc}
+            tcpSocket: {port: tls}
             periodSeconds: 2
           # Kubernetes' own gRPC probe has no client certificate.
           livenessProbe:
@@ -63,4 +64,4 @@ spec:
   type: LoadBalancer
   selector: {app.kubernetes.io/name: unpooled-tracker}
   ports:
-    - {name: grpc, port: 9091, targetPort: grpc}
+    - {name: tls, port: 9091, targetPort: tls}

@@ -13,6 +13,7 @@ from unpooled.protocol.messages import MAX_RANKS, Rank, Seconds
 
 ABSENT_SECONDS = 60.0
 BUSY_SECONDS = 1800.0
+REQUEST_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, ABSENT_SECONDS, 180, 600, BUSY_SECONDS)
 
 
 class Address(NamedTuple):

@@ -176,7 +176,7 @@ async def test_ranks_dial_through_a_proxy(federation, monkeypatch):
     target = federation.closed_port()
     assert await pooled_sum(federation, ["north", "south"], server_address=target) == [3, 3]
     assert asked == [f"CONNECT {target} HTTP/1.1"] * 2
-    with pytest.raises(LinkError, match="407") as refused:
+    with pytest.raises(AccessError, match="407") as refused:
         await federation.dial("north", proxy=f"http://it:secret@{address}")
     assert "secret" not in str(refused.value)
     await federation.dial("north", proxy="none")

@@ -1,6 +1,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from unpooled.protocol.messages import Call
+from unpooled.settings import REQUEST_BUCKETS
 
 
 class Metrics:
@@ -12,7 +13,11 @@ class Metrics:
             "unpooled_requests_waiting", "Requests that wait for an absent or busy party.", registry=registry
         )
         self.requests = Histogram(
-            "unpooled_request_seconds", "Analysts' requests, by outcome.", ["outcome"], registry=registry
+            "unpooled_request_seconds",
+            "Analysts' requests, by outcome.",
+            ["outcome"],
+            buckets=REQUEST_BUCKETS,
+            registry=registry,
         )
         calls = Counter("unpooled_calls", "Ranks' collective calls.", ["client"], registry=registry)
         sizes = Counter("unpooled_call_bytes", "Payload sent in those calls.", ["client"], registry=registry)

@@ -2,16 +2,28 @@
 
 import asyncio
 import ssl
+from pathlib import Path
+
+lazy from cryptography.x509 import ExtendedKeyUsage
+lazy from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from unpooled.protocol.errors import LinkError
 from unpooled.settings import Address, ClientSettings
 from unpooled.transport import fields, tls
-from unpooled.transport.dial import dial_once
+from unpooled.transport.dial import HungUp, dial_once
 from unpooled_tracker.health import CHECK, SERVING
 from unpooled_tracker.settings import TrackerSettings
+lazy from unpooled.security.certificates import read_certificate
 
 _SECONDS = 5
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def _only_serves(path: Path) -> bool:
+    stated = [extension.value for extension in read_certificate(path).extensions]
+    return any(
+        isinstance(uses, ExtendedKeyUsage) and ExtendedKeyUsageOID.CLIENT_AUTH not in uses for uses in stated
+    )
 
 
 async def probe(settings: TrackerSettings) -> None:
@@ -40,4 +52,11 @@ async def probe(settings: TrackerSettings) -> None:
             finally:
                 line.close()
     except OSError as error:
+        # No call is open to a certificate that is for servers only. That the handshake was done must do.
+        if (
+            isinstance(error, HungUp)
+            and settings.server_cert_path
+            and _only_serves(settings.server_cert_path)
+        ):
+            return
         raise LinkError(f"the tracker at {address} is not serving: {str(error) or 'no answer'}") from None

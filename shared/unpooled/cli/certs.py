@@ -6,16 +6,15 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
+from unpooled.protocol.errors import UsageError
 from unpooled.render.terminal import print_table, printable
-lazy from unpooled.security import certificates
+from unpooled.settings import parse_address
+lazy from unpooled.security import certificates, enrolment
 lazy from unpooled.security.certificates import CRL, Authority, Entry, as_env, fingerprint, member_settings
 
 certs = App(name="certs", help="Create a federation's authority; enrol, renew and revoke its members.")
 Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
-
-
-def _authority(folder: Path) -> Authority:
-    return Authority(folder)
+Requests = Annotated[tuple[Path, ...], Parameter(negative=(), show_default=False, consume_multiple=True)]
 
 
 def _report(authority: Authority, entry: Entry, out: Path) -> None:
@@ -83,7 +82,7 @@ def init(authority: Path, /, *, name: str = "federation", days: int = 3650) -> N
 
 
 @certs.command(sort_key=2)
-def request(folder: Path, /, *, name: str) -> None:
+def request(folder: Path, /, *, name: str | None = None) -> None:
     """At a member: make its key, and a signing request to send to the authority.
 
     Parameters
@@ -91,9 +90,9 @@ def request(folder: Path, /, *, name: str) -> None:
     folder
         The member's own folder.
     name
-        The name that it asks for.
+        The name that it asks for; unless given, the folder's.
     """
-    fingerprint = certificates.request(folder, name)
+    fingerprint = certificates.request(folder, name or folder.resolve().name)
     _say(
         f"Key fingerprint: {fingerprint}",
         f"Send {folder / certificates.REQUEST} to the authority. {certificates.KEY} stays here.",
@@ -101,6 +100,75 @@ def request(folder: Path, /, *, name: str) -> None:
 
 
 @certs.command(sort_key=3)
+def enrol(
+    authority: Path,
+    /,
+    *,
+    address: str,
+    tracker: Path | None = None,
+    party: Requests = (),
+    analyst: Requests = (),
+    out: Path = Path("replies"),
+    days: int = 365,
+) -> None:
+    """At the authority: sign members' requests, and write one file to send back to each.
+
+    Parameters
+    ----------
+    authority
+        The authority's folder.
+    address
+        Where the members dial the tracker, as host:port.
+    tracker
+        The tracker's request.
+    party
+        Parties' requests. Each gets the lowest free rank.
+    analyst
+        Analysts' requests.
+    out
+        The folder for the replies.
+    days
+        How long the certificates last.
+    """
+    applicants: list[enrolment.Applicant] = [("tracker", tracker)] if tracker else []
+    applicants += [("party", path) for path in party]
+    applicants += [("analyst", path) for path in analyst]
+    if not applicants:
+        raise UsageError("name a request with --tracker, --party or --analyst")
+    try:
+        dialled = parse_address(address)
+    except ValueError as error:
+        raise UsageError(f"--address: {error}") from None
+    signer = Authority(authority)
+    for entry, path in enrolment.enrol(signer, applicants, dialled, out, days):
+        rank = "" if entry.member.rank is None else f", rank {entry.member.rank}"
+        _say(
+            f"{path} is for {entry.member}{rank}, with the key {fingerprint(entry.certificate.public_key())}"
+        )
+    _say(
+        f"Authority fingerprint: {fingerprint(signer.root.public_key())}",
+        "Call each member: check its key's fingerprint and tell it the authority's. Then send its reply.",
+    )
+
+
+@certs.command(sort_key=4)
+def accept(folder: Path, reply: Path, /, *, fingerprint: str) -> None:
+    """At a member: take in the authority's reply, and write the settings.
+
+    Parameters
+    ----------
+    folder
+        The member's own folder, with its key.
+    reply
+        The file that the authority sent back.
+    fingerprint
+        The authority's fingerprint, as its keeper told it by another route than the file's.
+    """
+    member = enrolment.accept(folder, reply, fingerprint)
+    _say(f"Enrolled as {member}. The settings are in {folder / certificates.ENV}.")
+
+
+@certs.command(sort_key=5)
 def sign(
     authority: Path,
     request: Path,
@@ -113,7 +181,7 @@ def sign(
     host: Repeated = (),
     days: int = 365,
 ) -> None:
-    """At the authority: enrol the member who sent a request.
+    """At the authority: sign one request on terms of your choice, and write separate PEM files.
 
     Parameters
     ----------
@@ -134,11 +202,11 @@ def sign(
     days
         How long the certificate lasts.
     """
-    signer = _authority(authority)
+    signer = Authority(authority)
     _report(signer, signer.sign(request, out, role, name=name, rank=rank, hosts=host, days=days), out)
 
 
-@certs.command(sort_key=4)
+@certs.command(sort_key=6)
 def env(folder: Path, /) -> None:
     """At a member: print the FEDERATED_* settings that name its files.
 
@@ -150,7 +218,7 @@ def env(folder: Path, /) -> None:
     print(as_env(member_settings(folder)), end="")
 
 
-@certs.command(sort_key=5)
+@certs.command(sort_key=7)
 def renew(
     authority: Path,
     name: str,
@@ -178,11 +246,11 @@ def renew(
     days
         How long the certificate lasts.
     """
-    signer = _authority(authority)
+    signer = Authority(authority)
     _report(signer, signer.renew(name, out, request_path=request, hosts=host, days=days), out)
 
 
-@certs.command(sort_key=6)
+@certs.command(sort_key=8)
 def revoke(authority: Path, name: str, /) -> None:
     """At the authority: put all of one member's certificates on the revocation list.
 
@@ -193,14 +261,14 @@ def revoke(authority: Path, name: str, /) -> None:
     name
         The member's name.
     """
-    _authority(authority).revoke(name)
+    Authority(authority).revoke(name)
     _say(
         f"Revoked {name!r}. This takes effect at the tracker, and at each other member,",
         f"once {authority / CRL} is copied over its FEDERATED_CRL_PATH.",
     )
 
 
-@certs.command(name="list", sort_key=7)
+@certs.command(name="list", sort_key=9)
 def members(authority: Path, /, *, format: Literal["table", "json"] = "table") -> None:
     """At the authority: list the certificates issued, oldest first.
 
@@ -211,7 +279,7 @@ def members(authority: Path, /, *, format: Literal["table", "json"] = "table") -
     format
         A table for people, or JSON with serial numbers and fingerprints too.
     """
-    signer = _authority(authority)
+    signer = Authority(authority)
     rows = [
         {
             "name": entry.member.name,

@@ -20,7 +20,7 @@ from unpooled.security.certificates import read_certificate
 from unpooled.security.identity import Member, Trust
 from unpooled.settings import Address, RankSettings
 from unpooled.transport import tls
-from unpooled.transport.dial import HungUp, Line, dial_once, proxy_for, tunnel
+from unpooled.transport.dial import HungUp, Line, dial_once, proxy_for, reach
 from unpooled.transport.status import ask_status
 
 _STEP_SECONDS = 10
@@ -150,11 +150,7 @@ class _Examination:
             )
         with _fixed_by(fix, f"cannot reach {address}: "):
             async with asyncio.timeout(self.seconds):
-                if self.proxy:
-                    (await asyncio.to_thread(tunnel, self.proxy, address)).close()
-                else:
-                    loop = asyncio.get_running_loop()
-                    (await loop.create_connection(asyncio.Protocol, *address))[0].close()
+                (await reach(address, self.proxy)).close()
         return f"{address} accepts connections"
 
     async def shake_hands(self) -> str:

@@ -83,7 +83,7 @@ def fingerprint(key: CertificatePublicKeyTypes) -> str:
 
 
 @contextmanager
-def _reading(path: Path, what: str) -> Iterator[bytes]:
+def reading(path: Path, what: str) -> Iterator[bytes]:
     try:
         yield path.read_bytes()
     except OSError as error:
@@ -103,7 +103,7 @@ def _writing(path: Path) -> Iterator[None]:
         raise StorageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _store(path: Path, data: bytes, *, secret: bool = False) -> None:
+def store(path: Path, data: bytes, *, secret: bool = False) -> None:
     """Readers see the old file or the new one, never a part. A secret is never replaced."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     with _writing(path):
@@ -123,17 +123,17 @@ def _store(path: Path, data: bytes, *, secret: bool = False) -> None:
 
 def _new_key(folder: Path) -> ec.EllipticCurvePrivateKey:
     key = ec.generate_private_key(ec.SECP256R1())
-    _store(folder / KEY, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), secret=True)
+    store(folder / KEY, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), secret=True)
     return key
 
 
 def read_certificate(path: Path) -> x509.Certificate:
-    with _reading(path, "a PEM certificate") as text:
+    with reading(path, "a PEM certificate") as text:
         return x509.load_pem_x509_certificate(text)
 
 
-def _read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
-    with _reading(path, "a PEM signing request, signed by its own P-256 key") as text:
+def read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
+    with reading(path, "a PEM signing request, signed by its own P-256 key") as text:
         asked = x509.load_pem_x509_csr(text)
         key = asked.public_key()
         is_p256 = isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)
@@ -205,7 +205,7 @@ def request(folder: Path, name: str) -> str:
     key = _new_key(folder)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     asked = x509.CertificateSigningRequestBuilder().subject_name(subject).sign(key, SHA256())
-    _store(folder / REQUEST, asked.public_bytes(Encoding.PEM))
+    store(folder / REQUEST, asked.public_bytes(Encoding.PEM))
     return fingerprint(key.public_key())
 
 
@@ -226,14 +226,14 @@ class Authority:
                 raise UsageError(f"{used} exists: a new authority needs a folder of its own")
         key = _new_key(folder)
         root = _draft(member, key.public_key(), now, expiry).issuer_name(member.subject()).sign(key, SHA256())
-        _store(folder / ROOT, root.public_bytes(Encoding.PEM))
+        store(folder / ROOT, root.public_bytes(Encoding.PEM))
         authority = cls(folder, now)
         authority._save([])
         return authority
 
     @cached_property
     def _key(self) -> ec.EllipticCurvePrivateKey:
-        with _reading(self.folder / KEY, f"the unencrypted key of {self.folder / ROOT}") as text:
+        with reading(self.folder / KEY, f"the unencrypted key of {self.folder / ROOT}") as text:
             key = load_pem_private_key(text, None)
             if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != self.root.public_key():
                 raise ValueError
@@ -245,7 +245,7 @@ class Authority:
 
     def entries(self) -> list[Entry]:
         """Every certificate issued, oldest first."""
-        with _reading(self.folder / REGISTER, "an authority's register of version 1") as text:
+        with reading(self.folder / REGISTER, "an authority's register of version 1") as text:
             entries = _Register.model_validate_json(text).certificates
             if any(entry.certificate.issuer != self.root.subject for entry in entries):
                 raise ValueError
@@ -263,7 +263,7 @@ class Authority:
         days: int = MEMBER_DAYS,
     ) -> Entry:
         """Enrol a member. Of the request only the key counts and, unless one is given, the name."""
-        asked_name, key = _read_request(request_path)
+        asked_name, key = read_request(request_path)
         member = Member(name or asked_name, role, rank)
         with self._locked() as entries:
             if any(e.member == member and e.state(self.now) == "live" for e in entries):
@@ -284,7 +284,7 @@ class Authority:
             last = self._held_by(name, entries)[-1]
             if last.revoked:
                 raise MembershipError(f"{last.member} is revoked: sign a new request to enrol it again")
-            key = _read_request(request_path)[1] if request_path else last.certificate.public_key()
+            key = read_request(request_path)[1] if request_path else last.certificate.public_key()
             assert isinstance(key, ec.EllipticCurvePublicKey)
             return self._issue(entries, last.member, key, hosts or last.hosts, days, out)
 
@@ -359,9 +359,9 @@ class Authority:
             draft = draft.add_extension(x509.SubjectAlternativeName(map(_host, hosts)), critical=False)
         entry = Entry(pem=draft.sign(self._key, SHA256()).public_bytes(Encoding.PEM).decode())
         # A folder that cannot be written fails first, and no certificate leaves that the register lacks.
-        _store(out / ROOT, self.root.public_bytes(Encoding.PEM))
-        _store(out / CRL, self._save([*entries, entry]))
-        _store(out / CERTIFICATE, entry.pem.encode())
+        store(out / ROOT, self.root.public_bytes(Encoding.PEM))
+        store(out / CRL, self._save([*entries, entry]))
+        store(out / CERTIFICATE, entry.pem.encode())
         return entry
 
     def _save(self, entries: list[Entry]) -> bytes:
@@ -382,8 +382,8 @@ class Authority:
             .public_bytes(Encoding.PEM)
         )
         register = _Register(version=1, certificates=entries)
-        _store(self.folder / REGISTER, register.model_dump_json(indent=2).encode())
-        _store(self.folder / CRL, crl)
+        store(self.folder / REGISTER, register.model_dump_json(indent=2).encode())
+        store(self.folder / CRL, crl)
         return crl
 
 
@@ -436,5 +436,5 @@ def trial(
                 entries, member, key, hosts if member.role == "tracker" else (), MEMBER_DAYS, home
             )
         settings[member.name] = member_settings(home)
-        _store(home / ENV, os.fsencode(as_env(common | settings[member.name])))
+        store(home / ENV, os.fsencode(as_env(common | settings[member.name])))
     return settings

@@ -1,5 +1,7 @@
 """Who a certificate says its holder is, and signatures by that holder."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -9,7 +11,7 @@ from typing import Literal, Self, cast, get_args
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509.oid import NameOID
 
@@ -18,7 +20,8 @@ from unpooled.protocol.messages import Signed
 from unpooled.settings import ClientSettings
 
 Role = Literal["authority", "tracker", "party", "analyst"]
-_SIGNATURE = ec.ECDSA(SHA256())
+_ELLIPTIC = ec.ECDSA(SHA256())
+_RSA = padding.PSS(padding.MGF1(SHA256()), padding.PSS.DIGEST_LENGTH), SHA256()
 _DOMAIN = b"unpooled signed text 1\n"
 
 
@@ -43,13 +46,24 @@ class Member:
     @classmethod
     def claimed_by(cls, subject: x509.Name) -> Self:
         parts = {part.oid: str(part.value) for part in subject}
-        roles = {f"unpooled {role}": role for role in get_args(Role)}
+        units = {part.value for part in subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)}
+        roles = [role for role in get_args(Role) if f"unpooled {role}" in units]
         rank = parts.get(NameOID.SERIAL_NUMBER, "")
         return cls(
             parts.get(NameOID.COMMON_NAME, ""),
-            roles.get(parts.get(NameOID.ORGANIZATIONAL_UNIT_NAME, "")),
+            roles[0] if len(roles) == 1 else None,
             int(rank) if rank.isdecimal() else None,
         )
+
+
+def _signs_certificates(certificate: x509.Certificate) -> bool:
+    return any(isinstance(e.value, x509.KeyUsage) and e.value.key_cert_sign for e in certificate.extensions)
+
+
+def _revocation_lists(text: bytes) -> list[x509.CertificateRevocationList]:
+    """One in DER, or in PEM one for each authority."""
+    blocks = re.findall(rb"-----BEGIN X509 CRL-----.+?-----END X509 CRL-----", text, re.S)
+    return [*map(x509.load_pem_x509_crl, blocks)] or [x509.load_der_x509_crl(text)]
 
 
 class Trust:
@@ -57,47 +71,55 @@ class Trust:
 
     def __init__(self, root: Path | bytes, crl_path: Path | None) -> None:
         roots = x509.load_pem_x509_certificates(root if isinstance(root, bytes) else root.read_bytes())
-        # Any self-signed certificate can sign others, so only our authority's word gives a role.
-        self.authorities = [root for root in roots if Member.claimed_by(root.subject).role == "authority"]
-        self._crl_path = crl_path
-        self._crl: tuple[bytes, frozenset[int]] | None = None
+        # Any self-signed certificate can sign others, so where ours is present only its word gives a role.
+        ours = [root for root in roots if Member.claimed_by(root.subject).role == "authority"]
+        self.authorities = ours or [*filter(_signs_certificates, roots)]
+        self._crl_path, self._crl_text = crl_path, b""
+        self._due: datetime | None = None
+        self._serials: frozenset[tuple[x509.Name, int]] = frozenset()  # each with its issuer
         self._read = lru_cache(4096)(self._read_once)
         self._revoked()
 
-    def _read_once(self, der: bytes) -> tuple[x509.Certificate, Member]:
-        certificate = x509.load_der_x509_certificate(der)
-        claimed = Member.claimed_by(certificate.subject)
+    def _issuer(self, certificate: x509.Certificate) -> x509.Certificate | None:
         for authority in self.authorities:
-            try:
+            with suppress(ValueError, TypeError, InvalidSignature):
                 certificate.verify_directly_issued_by(authority)
-            except ValueError, TypeError, InvalidSignature:
-                continue
-            return certificate, claimed
-        return certificate, Member(claimed.name)
+                return authority
+        return None
 
-    def _revoked(self) -> frozenset[int]:
-        if self._crl_path is None:
-            return frozenset()
+    def _read_once(self, der: bytes) -> tuple[x509.Certificate, Member, set[tuple[x509.Name, int]]]:
+        """With the serial numbers whose revocation ends it: its own and those of the authorities above it."""
+        chain = [x509.load_der_x509_certificate(der)]
+        while (issuer := self._issuer(chain[-1])) and issuer not in chain:
+            chain.append(issuer)
+        claimed = Member.claimed_by(chain[0].subject)
+        serials = {(link.issuer, link.serial_number) for link in chain}
+        return chain[0], claimed if chain[1:] else Member(claimed.name), serials
+
+    def _revoked(self) -> frozenset[tuple[x509.Name, int]]:
         try:
-            text = self._crl_path.read_bytes()
-            if self._crl is None or self._crl[0] != text:
-                crl = x509.load_pem_x509_crl(text)
-                keys = [cast(ec.EllipticCurvePublicKey, root.public_key()) for root in self.authorities]
-                if not any(map(crl.is_signature_valid, keys)):
-                    raise ValueError("the federation's authority did not sign it")
+            if self._crl_path and ((text := self._crl_path.read_bytes()) != self._crl_text or not text):
+                lists = _revocation_lists(text)
+                for crl in lists:
+                    keys = [root.public_key() for root in self.authorities if root.subject == crl.issuer]
+                    if not any(crl.is_signature_valid(cast(ec.EllipticCurvePublicKey, key)) for key in keys):
+                        raise ValueError("the federation's authority did not sign it")
                 # Revocation is final, so an older list that is copied in by mistake undoes nothing.
-                known = self._crl[1] if self._crl else frozenset()
-                self._crl = text, known | {entry.serial_number for entry in crl}
+                self._serials |= {(crl.issuer, entry.serial_number) for crl in lists for entry in crl}
+                self._due = min(filter(None, (crl.next_update_utc for crl in lists)), default=None)
+                self._crl_text = text
+            if self._due and self._due < datetime.now(UTC):
+                raise ValueError(f"it expired on {self._due:%Y-%m-%d at %H:%M} UTC; fetch the current one")
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise SettingsError(f"FEDERATED_CRL_PATH: no usable revocation list ({reason})") from None
-        return self._crl[1]
+        return self._serials
 
     def is_revoked(self, der: bytes) -> bool:
-        return self._read(der)[0].serial_number in self._revoked()
+        return not self._read(der)[2].isdisjoint(self._revoked())
 
     def member(self, der: bytes, at: datetime | None = None) -> Member:
-        certificate, member = self._read(der)
+        certificate, member, _ = self._read(der)
         if (
             not certificate.not_valid_before_utc
             <= (at or datetime.now(UTC))
@@ -114,9 +136,12 @@ class Trust:
         try:
             key = self._read(signed.certificate)[0].public_key()
             member = self.member(signed.certificate, at)
-            if member.role is None or not isinstance(key, ec.EllipticCurvePublicKey):
+            if member.role is None or not isinstance(key, ec.EllipticCurvePublicKey | rsa.RSAPublicKey):
                 raise AccessError(f"{what} is signed by a certificate that the authority did not issue")
-            key.verify(signed.signature, _DOMAIN + signed.text.encode(), _SIGNATURE)
+            if isinstance(key, rsa.RSAPublicKey):
+                key.verify(signed.signature, _DOMAIN + signed.text.encode(), *_RSA)
+            else:
+                key.verify(signed.signature, _DOMAIN + signed.text.encode(), _ELLIPTIC)
         except ValueError, InvalidSignature:
             raise AccessError(f"{what} has a false signature") from None
         return member
@@ -128,7 +153,7 @@ class Credentials:
 
     member: Member
     trust: Trust
-    key: ec.EllipticCurvePrivateKey
+    key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
     certificate: bytes
 
     @classmethod
@@ -148,12 +173,19 @@ class Credentials:
                 "FEDERATED_CLIENT_CERT_PATH, FEDERATED_CLIENT_KEY_PATH or FEDERATED_SERVER_CERT_PATH "
                 f"is not a readable PEM file ({error})"
             ) from None
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise SettingsError("FEDERATED_CLIENT_KEY_PATH: a member's key must be an elliptic-curve key")
+        if not isinstance(key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
+            raise SettingsError(
+                "FEDERATED_CLIENT_KEY_PATH: a member's key must be an elliptic-curve or RSA key"
+            )
         der = certificate.public_bytes(serialization.Encoding.DER)
-        trust.member(der)
+        if trust.member(der) != member and certificate.issuer != certificate.subject:
+            raise AccessError(
+                f"the certificate of {member} is issued by {certificate.issuer.rfc4514_string()!r}, "
+                "which FEDERATED_SERVER_CERT_PATH does not hold; it needs intermediate authorities too"
+            )
         return cls(member, trust, key, der)
 
     def sign(self, text: str) -> Signed:
-        signature = self.key.sign(_DOMAIN + text.encode(), _SIGNATURE)
+        key, data = self.key, _DOMAIN + text.encode()
+        signature = key.sign(data, *_RSA) if isinstance(key, rsa.RSAPrivateKey) else key.sign(data, _ELLIPTIC)
         return Signed(text=text, certificate=self.certificate, signature=signature)

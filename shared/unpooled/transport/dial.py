@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 lazy import urllib.request
 
+from aiohappyeyeballs import start_connection
+
 from unpooled.protocol.errors import AccessError, LinkError, SettingsError
 from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, Address, ClientSettings
@@ -19,6 +21,7 @@ from unpooled.transport.link import Link, path
 lazy from unpooled.security.identity import Trust
 
 _ATTEMPT_SECONDS = 15
+_NEXT_ADDRESS_SECONDS = 0.25
 
 
 def backoff() -> Iterator[float]:
@@ -47,19 +50,38 @@ def proxy_for(settings: ClientSettings) -> SplitResult | None:
     return None if distant and settings.server_address.is_loopback else proxy
 
 
-def tunnel(proxy: SplitResult, target: Address) -> socket.socket:
+class ProxyRefusal(AccessError):
+    """Final, since a wrong password that is sent again and again locks the account."""
+
+
+async def _connected(host: str, port: int) -> socket.socket:
+    """Tries a name's addresses side by side, so that a dead one does not use up the attempt."""
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return await start_connection(found, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+
+
+async def reach(target: Address, proxy: SplitResult | None) -> socket.socket:
+    """A socket whose other end is `target`. The caller sets the deadline."""
+    if proxy is None:
+        return await _connected(*target)
     request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"
     if proxy.username:
         login = base64.b64encode(unquote(f"{proxy.username}:{proxy.password or ''}").encode()).decode()
         request += f"Proxy-Authorization: Basic {login}\r\n"
-    with socket.create_connection((proxy.hostname, proxy.port or 80), _ATTEMPT_SECONDS) as line:
-        line.sendall(f"{request}\r\n".encode())
-        # Byte by byte: http.client reads ahead, and would swallow the tracker's first frames.
+    loop = asyncio.get_running_loop()
+    with await _connected(proxy.hostname or "", proxy.port or 80) as line:
+        await loop.sock_sendall(line, f"{request}\r\n".encode())
+        # Byte by byte: to read ahead would swallow the tracker's first frames.
         reply = b""
-        while not reply.endswith(b"\r\n\r\n") and len(reply) < 16384 and (byte := line.recv(1)):
+        while (
+            not reply.endswith(b"\r\n\r\n") and len(reply) < 16384 and (byte := await loop.sock_recv(line, 1))
+        ):
             reply += byte
-        if reply.split()[1:2] != [b"200"]:
-            raise ConnectionError(f"the proxy answered {reply.partition(bytes([13]))[0][:80]!r}")
+        code, said = reply.split()[1:2], f"the proxy answered {reply.partition(bytes([13]))[0][:80]!r}"
+        if code == [b"407"]:
+            raise ProxyRefusal(f"{said}: check the login in FEDERATED_PROXY or HTTPS_PROXY")
+        if code != [b"200"]:
+            raise ConnectionError(said)
         return line.dup()
 
 
@@ -86,13 +108,9 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
 
     name = address.host if context else None
     async with asyncio.timeout(min(_ATTEMPT_SECONDS, settings.timeout or ABSENT_SECONDS)):
-        if proxy := proxy_for(settings):
-            line = await asyncio.to_thread(tunnel, proxy, address)
-            _, connection = await loop.create_connection(
-                factory, sock=line, ssl=context, server_hostname=name
-            )
-        else:
-            _, connection = await loop.create_connection(factory, *address, ssl=context, server_hostname=name)
+        line = await reach(address, proxy_for(settings))
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _, connection = await loop.create_connection(factory, sock=line, ssl=context, server_hostname=name)
         try:
             # A tracker that refuses our certificate hangs up only after the handshake.
             answered = await connection.alive()

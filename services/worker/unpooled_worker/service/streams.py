@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram
 from unpooled.protocol.errors import UnpooledError, name_of
 from unpooled.protocol.messages import Failure, Order, Part, Progress, Welcome
 from unpooled.runtime import log
+from unpooled.settings import REQUEST_BUCKETS
 from unpooled.transport.collectives import BlockingGroup, Group
 from unpooled.transport.dial import Line, backoff
 from unpooled.transport.link import Link
@@ -37,7 +38,11 @@ class RequestStreams:
         self._attached = asyncio.Event()
         self._threads = ThreadPoolExecutor(MAX_REQUESTS, "request")
         self._seconds = Histogram(
-            "unpooled_request_seconds", "Requests, by outcome.", ["outcome"], registry=registry
+            "unpooled_request_seconds",
+            "Requests, by outcome.",
+            ["outcome"],
+            buckets=REQUEST_BUCKETS,
+            registry=registry,
         )
         self._running = Gauge("unpooled_requests_running", "Requests under way.", registry=registry)
 

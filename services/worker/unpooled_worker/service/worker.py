@@ -23,7 +23,7 @@ from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, log_as_json
 from unpooled.security.envelopes import Statement
 from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
-from unpooled.transport.dial import backoff, dial
+from unpooled.transport.dial import ProxyRefusal, backoff, dial
 from unpooled.transport.link import Link
 from unpooled_worker.disclosure.keeper import PartyTerms
 from unpooled_worker.disclosure.state import PartyState, secret_at, write_whole
@@ -150,7 +150,8 @@ class Worker:
                 pauses = backoff()
             except UnpooledError as error:
                 passing = isinstance(error, LinkError | DeadlineError)
-                if not self._accepted and not (passing and self._settings.retry is None):
+                waits = self._accepted or (passing and self._settings.retry is None)
+                if isinstance(error, ProxyRefusal) or not waits:
                     raise
                 self._state = f"not enlisted: {error}"
                 log("cannot enlist", logging.WARNING if passing else logging.ERROR, error=error)

@@ -1,0 +1,129 @@
+"""Enrolment with one file each way: a member's request goes to the authority, and one reply comes back."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+from pydantic import BaseModel
+
+from unpooled.protocol.errors import AccessError, UsageError
+from unpooled.security.certificates import (
+    CERTIFICATE,
+    CRL,
+    ENV,
+    KEY,
+    MEMBER_DAYS,
+    ROOT,
+    Authority,
+    Entry,
+    as_env,
+    fingerprint,
+    member_settings,
+    read_request,
+    reading,
+    store,
+)
+from unpooled.security.identity import Member, Trust
+from unpooled.settings import Address, WorldSize, parse_address
+
+type Applicant = tuple[Literal["tracker", "party", "analyst"], Path]  # a role and a request
+
+
+class Reply(BaseModel):
+    """All that a member needs beside its key. Nothing in it is secret."""
+
+    version: Literal[1]
+    tracker: str
+    world_size: WorldSize
+    certificate: str
+    authority: str
+    revoked: str
+
+
+def enrol(
+    authority: Authority,
+    applicants: Sequence[Applicant],
+    tracker: Address,
+    out: Path,
+    days: int = MEMBER_DAYS,
+) -> list[tuple[Entry, Path]]:
+    """Sign each request and write its reply. One that was signed before gets its reply again."""
+    for _, path in applicants:  # a mistyped path stops the command before anything is signed
+        read_request(path)
+    entries = [_signed(authority, applicant, tracker, days) for applicant in applicants]
+    parties = {entry.member for entry in _live(authority) if entry.member.role == "party"}
+    written = []
+    for entry in entries:
+        reply = Reply(
+            version=1,
+            tracker=str(tracker),
+            world_size=len(parties) or 1,
+            certificate=entry.pem,
+            authority=(authority.folder / ROOT).read_text(),
+            revoked=(authority.folder / CRL).read_text(),
+        )
+        written.append((entry, out / f"{entry.member.name}.reply"))
+        store(written[-1][1], reply.model_dump_json(indent=2).encode())
+    return written
+
+
+def _live(authority: Authority) -> Iterator[Entry]:
+    """The newest first."""
+    return (entry for entry in reversed(authority.entries()) if entry.state(authority.now) == "live")
+
+
+def _signed(authority: Authority, applicant: Applicant, tracker: Address, days: int) -> Entry:
+    role, path = applicant
+    name, key = read_request(path)
+    for entry in _live(authority):
+        if (entry.member.name, entry.member.role, entry.certificate.public_key()) == (name, role, key):
+            return entry
+    taken = {entry.member.rank for entry in _live(authority)}
+    rank = next(rank for rank in count() if rank not in taken) if role == "party" else None
+    hosts = [tracker.host] if role == "tracker" else []
+    with tempfile.TemporaryDirectory() as unused:
+        return authority.sign(path, Path(unused), role, rank=rank, hosts=hosts, days=days)
+
+
+def accept(folder: Path, reply_path: Path, expected: str) -> Member:
+    """Put a reply's files and the settings beside the key, if its authority has the `expected`
+    fingerprint.
+    """
+    with reading(folder / KEY, "an unencrypted key") as text:
+        key = load_pem_private_key(text, None).public_key()
+    with reading(reply_path, "a whole reply from unpooled certs enrol") as text:
+        reply = Reply.model_validate_json(text)
+        # Only one root: a second would be trusted with no fingerprint compared.
+        (root,) = x509.load_pem_x509_certificates(reply.authority.encode())
+        certificate = x509.load_pem_x509_certificate(reply.certificate.encode())
+        tracker = parse_address(reply.tracker)
+    if _digits(fingerprint(root.public_key())) != _digits(expected):
+        raise AccessError(
+            f"{reply_path} is not from the authority with the fingerprint {expected}: ask its keeper "
+            "to read the fingerprint out again, and to send the file anew"
+        )
+    member = Member.claimed_by(certificate.subject)
+    if certificate.public_key() != key:
+        raise UsageError(f"{reply_path} is for {member}, whose key is not {folder / KEY}")
+    if Trust(reply.authority.encode(), None).member(certificate.public_bytes(Encoding.DER)) != member:
+        raise AccessError(f"the certificate in {reply_path} is not signed by its authority")
+    for name, pem in {ROOT: reply.authority, CRL: reply.revoked, CERTIFICATE: reply.certificate}.items():
+        store(folder / name, pem.encode())
+    place = {"server_address": str(tracker)}
+    if member.role == "tracker":
+        listening = Address("::" if ":" in tracker.host else "0.0.0.0", tracker.port)
+        place = {
+            "server_address": str(tracker if tracker.is_loopback else listening),
+            "world_size": str(reply.world_size),
+        }
+    store(folder / ENV, os.fsencode(as_env(place | member_settings(folder))))
+    return member
+
+
+def _digits(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
