@@ -94,4 +94,4 @@ def test_a_call_that_could_never_be_answered_is_refused_and_a_named_index_is_a_c
         data = copy.copy(federation.dataset("d"))
         assert data.sum(columns="id") == 11
         with pytest.raises(unpooled.UsageError, match="its own progress function"):
-            data.boost("x", trees=100_000, progress=lambda _: data.sum())
+            data.boost("x", objective="reg:squarederror", trees=100_000, progress=lambda _: data.sum())

@@ -64,6 +64,19 @@ async def test_a_worker_that_returns_before_its_old_link_is_known_dead_gets_its_
                 continue
 
 
+async def test_a_silent_analysts_job_ends():
+    async with staged() as running, another_tracker(ping_timeout=0.5) as address, cable(str(address)) as line:
+        running.cable.target = str(address)
+        running.cable.reset()
+        async with unpooled.connect(server_address=line.address, ping_timeout=600) as federation:
+            hold = Hold(running.workers[0])
+            asking = await hold.ask(federation)
+            line.silence()
+            await hold.stopped.wait()
+            assert not asking.done()
+            asking.cancel()
+
+
 async def test_a_request_is_asked_again_when_the_analysts_link_breaks():
     async with staged() as running, cable(running.address) as line:
         async with unpooled.connect(server_address=line.address) as federation:

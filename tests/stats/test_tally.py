@@ -1,8 +1,10 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from cluster import cluster
 from unpooled.exact.pool import Pool
 from unpooled_worker.aggregates import tally as tallies
 
@@ -49,3 +51,19 @@ def test_items_that_share_all_their_cells_are_parted_in_another_round():
     pool = Beside(two, np.array([5]), 64, bits)
     found, counts, (place,) = tallies.tally(pool, one, np.array([3]), 2, bits)
     assert (found[0, place], counts[place], counts.sum(), pool.rounds) == (one.item(), 3, 8, 2)
+
+
+async def test_many_long_labels_go_in_blocks(monkeypatch):
+    monkeypatch.setattr("unpooled_worker.aggregates.tally._BLOCK_ITEMS", 256)
+    monkeypatch.setattr("unpooled_worker.aggregates.texts._WORDS_AT_ONCE", 1000)
+    monkeypatch.setattr("unpooled_worker.disclosure.release._BATCH_FIGURES", 1)
+    rng = np.random.default_rng(0)
+    names = [f"n{at}" + "é" * (at % 40) for at in range(900)]
+    table = pd.DataFrame(
+        {"a": rng.choice(names, 3000), "b": rng.choice(names[:3], 3000), "g": np.arange(3000) % 2}
+    )
+    async with cluster([table[:1500], table[1500:2990], table[2990:]]) as running:
+        found = await running.data.describe(by="g", columns=["a", "b"])
+    for group, rows in table.groupby("g"):
+        for name in "ab":
+            assert found[group].columns[name]["levels"] == rows[name].value_counts().to_dict()

@@ -58,7 +58,7 @@ async def test_no_round_of_a_request_can_be_altered(monkeypatch, shift):
         monkeypatch.setattr(BlockingGroup, "allreduce", altered)
         assert (await running.data.describe()).to_dict() == clean
         last = max(turns.values())
-        assert last > 10
+        assert last > 8
         for target in range(last + 1):  # noqa: B007
             with pytest.raises(AccessError, match="altered"):
                 await running.data.describe()

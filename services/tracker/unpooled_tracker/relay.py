@@ -75,6 +75,7 @@ class Relay:
                 self._mailbox.post(ask.parties[0], name, ask.subject, ask.request)
             return await analyst.send(Answer(id=order.id, parties=[], sizes=[], rounds=0, bytes_by_party=[]))
         start, outcome, reason = time.monotonic(), "cancelled", None
+        analyst.pipe.connection.jobs += 1
         try:
             async with self._parties.streams(ask.parties, ask.timeout, analyst.send) as streams:
                 if self.draining:  # the analyst asks again once the connection has closed
@@ -88,6 +89,7 @@ class Relay:
             reason = str(error) if isinstance(error, PeerError | DeadlineError) else None
             raise
         finally:
+            analyst.pipe.connection.jobs -= 1
             seconds = time.monotonic() - start
             self._metrics.requests.labels(outcome).observe(seconds)
             log(

@@ -38,6 +38,7 @@ STREAM_WINDOW = 4 << 20
 CLIENT_STREAM_WINDOW = 16 << 20  # a client's refills queue behind a whole window of its own upload
 CONNECTION_WINDOW = 160 << 20  # h2 refills it by halves; stalled streams must not starve the others
 _RETURNED_AT_ONCE = 1 << 19
+_ANALYST_PATIENCE = 3
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MESSAGE = struct.Struct(">?I")  # compressed, size
 _config = partial(Configuration, _keepalive_time=None, http2_connection_window_size=CONNECTION_WINDOW)
@@ -70,6 +71,7 @@ class Connection(asyncio.BufferedProtocol):
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._answered: asyncio.Future[None] | None = None
         self.watched = client  # an analyst's busy loop may miss pings, so the tracker opts in
+        self.jobs = 0  # while it has some, an analyst too is watched, with more patience
         self.round_trip: float | None = None
         self.distance = float("inf")  # the least round trip, since a busy peer answers late
         self.ping_timeout = ping_timeout
@@ -111,10 +113,12 @@ class Connection(asyncio.BufferedProtocol):
     def _tick(self) -> None:
         # Ticks, not seconds: after a stall of our own, the other end's bytes are yet to be read.
         self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
-        if self.watched:
+        if not (self.watched or self.jobs):
+            self._silent_ticks = 0
+        else:
             self._silent_ticks += 1
             seconds = (self._silent_ticks - 1) * self._tick_seconds
-            if seconds >= self.ping_timeout:
+            if seconds >= self.ping_timeout * (1 if self.watched else _ANALYST_PATIENCE):
                 self.abort(f"the link was cut off: no answer to pings for {seconds:g} s")
             else:
                 self._ping()

@@ -18,10 +18,10 @@ from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 
 from .sorted_scan import distinct
 from .tally import item_bits, tally
+from .texts import pooled_texts
 from .values import ColumnValues
 
 _MERGE_AT = 1 << 20
-_HEAD_WORDS = 16
 
 
 @dataclass(frozen=True)
@@ -97,28 +97,14 @@ class Levels:
         return np.asarray(self.pool.sum(np.array([held, alone])))
 
     def reveal(self, chosen: Flags) -> dict[int, Label]:
-        """The chosen levels' labels. Each holder adds its count times the label, which names no holder."""
+        """The chosen levels' labels."""
         levels = np.flatnonzero(chosen)
         if not len(levels):
             return {}
         mine, totals = chosen[self.held], _totals(self.levels, self.counts, len(chosen))[levels]
         places, weights = levels.searchsorted(self.held[mine]), self.held_counts[mine]
         spellings = _spellings(self.values, self.columns[self.held[mine]].tolist(), self.held_values[mine])
-        heads = np.zeros((len(levels), 1 + _HEAD_WORDS), np.int64)
-        for place, weight, spelling in zip(places, weights, spellings, strict=True):
-            heads[place] = np.append(len(spelling), _words(spelling[: 2 * _HEAD_WORDS], _HEAD_WORDS)) * weight
-        heads = self.pool.sum(heads) // totals[:, None]
-        starts = starts_of(((heads[:, 0] + 1) // 2 - _HEAD_WORDS).clip(0))
-        tails = np.zeros(starts[-1], np.int64)
-        if len(tails):  # only long labels take a second round
-            for place, weight, spelling in zip(places, weights, spellings, strict=True):
-                own = tails[starts[place] : starts[place + 1]]
-                own[:] = _words(spelling[2 * _HEAD_WORDS :], len(own)) * weight
-            tails = self.pool.sum(tails) // totals[owners(starts)]
-        raws = (
-            np.append(head[1:], tails[start:stop]).astype("<u2").tobytes()[: head[0]]
-            for head, start, stop in zip(heads, starts, starts[1:], strict=False)
-        )
+        raws = pooled_texts(self.pool, totals, places, weights, spellings)
         kinds = self.values.text[self.columns[levels]], self.values.dated[self.columns[levels]]
         return {
             level: _label(raw, *kind) for level, raw, *kind in zip(levels.tolist(), raws, *kinds, strict=True)
@@ -139,10 +125,6 @@ def _numbered(keys: NDArray[Any]) -> tuple[Integers, Integers]:
     numbers = np.empty_like(order)
     numbers[order] = np.cumsum(new) - 1
     return order[new], numbers
-
-
-def _words(spelling: bytes, size: int) -> Integers:
-    return np.frombuffer(spelling.ljust(2 * size, b"\0"), "<u2").astype(np.int64)
 
 
 def _totals(places: Integers, counts: Integers, size: int) -> Integers:

@@ -18,6 +18,7 @@ from unpooled_worker.hashing import hashed
 Words = NDArray[np.uint64]
 _PARTS = 4  # of the table; an item has a cell in each
 _ATTEMPTS = 4  # about one in 100,000 leaves items that share all their cells
+_BLOCK_ITEMS = 1 << 17  # more take several rounds, to bound the table's memory
 _CROWD_BITS = 5  # under three items share a cell on average, and never 32
 
 
@@ -71,8 +72,20 @@ def unordered_tally(pool: Pool, items: Words, counts: Integers, most_items: int,
     """A row of counts, above the pooled items."""
     # In coarse steps, since the tracker and the analyst see the size of a round.
     most_items = max(64, 1 << (most_items - 1).bit_length())
-    for attempt in range(_ATTEMPTS):
-        table = _Table(len(items), most_items, bits, attempt)
+    if most_items <= _BLOCK_ITEMS:
+        return _block(pool, items, counts, [most_items] * _ATTEMPTS, bits)
+    blocks, likely, found = hashed(_ATTEMPTS + 1, *items) % (most_items // _BLOCK_ITEMS), _BLOCK_ITEMS, []
+    for block in range(most_items // _BLOCK_ITEMS):
+        own = blocks == block
+        found.append(_block(pool, items[:, own], counts[own], [likely, *[_BLOCK_ITEMS] * _ATTEMPTS], bits))
+        # The bound counts an item once for each party that has it. One block shows how many there are.
+        likely = min(1 << found[-1].shape[1].bit_length(), _BLOCK_ITEMS)
+    return np.hstack(found)
+
+
+def _block(pool: Pool, items: Words, counts: Integers, sizes: list[int], bits: int) -> Words:
+    for attempt, size in enumerate(sizes):
+        table = _Table(len(items), size, bits, attempt)
         table.add(*table.entries(items, counts.astype(np.uint64)))
         table.cells = pool.sum(table.cells)
         if (found := table.take_all()) is not None:

@@ -30,6 +30,8 @@ _STATISTICS = (
     *(repr(step / QUANTILES) for step in range(1, QUANTILES)),
 )
 
+_BATCH_FIGURES = 1 << 17  # by groups; each takes some hundred bytes while it is worked out
+
 
 def answered_here(table: Table, columns: Integers) -> Integers:
     """The places of the columns that this party answers for: in a split by columns its own, otherwise all."""
@@ -146,11 +148,17 @@ class ExactRelease:
         if every_part or not wanted.whole:
             applies.swapaxes(0, 1)[parts] = wanted.applies
         schema, own, replies, wholes = table.columns, answered_here(table, asked), [], []
-        for start in range(0, max(len(own), 1), BATCH_COLUMNS):
-            places = own[start : start + BATCH_COLUMNS]
+        grouping.require_room(len(own))
+        batch = BATCH_COLUMNS
+        if wanted.by and not wanted.weighted:  # the weights must be beside every column
+            batch = min(max(_BATCH_FIGURES // (count * max(len(statistics), 16)), 1), batch)
+        for start in range(0, max(len(own), 1), batch):
+            places = own[start : start + batch]
             columns, nominal = asked[places], np.full(len(asked), wanted.nominal)[places]
             values = grouping.values(columns, overall or every_part)
-            profile = rows.profile(values, highest, level_limits[places], whole)
+            profile = rows.profile(
+                values, highest, level_limits[places], whole if batch >= len(own) else None
+            )
             found = self._columns(grouping, profile, columns, nominal)
             names, types, holds = (
                 [*map(known.__getitem__, columns.tolist())]

@@ -6,6 +6,7 @@ A query may answer differently each time, so a database's state also holds the n
 lies in a file, so that workers which share the folder move on together.
 """
 
+import gc
 import hashlib
 import os
 import secrets
@@ -18,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -46,6 +48,7 @@ _FIRST_KEYS = {
 }
 _ATTEMPTS = 3
 _QUIET_SECONDS = 1.5  # for which a file that was seen to change must then stay as it is
+_COLLECT_SECONDS = 5
 _REFRESH_MINUTES = 60
 _SNAPSHOT = "snapshot"  # holds a random name; its time is that of the reading
 _UNUSED_SECONDS = 14 * 86400
@@ -277,10 +280,19 @@ class CachedSource:
     def _retire_all_but(self, *kept: Path) -> None:
         for folder in self._home.iterdir():
             if folder.is_dir() and folder not in kept:
+                if folder in self._in_use:
+                    gc.collect()
                 if shard := self._in_use.get(folder):
-                    weakref.finalize(shard.pages, _remove, folder)
+                    removal = weakref.finalize(shard.pages, _remove, folder)
+                    threading.Thread(target=self._hasten, args=[removal], daemon=True).start()
                 else:
                     _remove(folder)
+
+    def _hasten(self, removal: weakref.finalize[..., Any]) -> None:
+        """A finished request may hold its version in a cycle, which an idle worker would never collect."""
+        while removal.alive and not self._closed:
+            time.sleep(_COLLECT_SECONDS)
+            gc.collect()
 
 
 def _copy_checkpoints(earlier: Path, shard: Shard) -> None:

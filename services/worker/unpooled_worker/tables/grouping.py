@@ -167,12 +167,13 @@ class Grouping:
             return self.sizes
         return People(self.rows, self.partition).sizes() if self.titles else np.array([self.rows.people])
 
+    def require_room(self, columns: int) -> None:
+        if (groups := len(self.labels)) > 1 and groups * columns > MAX_RUNS:
+            raise LimitError(f"{groups:,} groups times {columns:,} columns is past the limit of {MAX_RUNS:,}")
+
     def values(self, columns: Integers, overall: bool) -> ColumnValues:
         """Without groups, all the rows are the only part."""
         if not self.titles:
             return self.rows.values(columns)
-        if (groups := len(self.labels)) > 1 and groups * len(columns) > MAX_RUNS:
-            raise LimitError(
-                f"{groups:,} groups times {len(columns):,} columns is past the limit of {MAX_RUNS:,}"
-            )
+        self.require_room(len(columns))
         return self.rows.values_by(columns, self.partition, self.own, overall)
