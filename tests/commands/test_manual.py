@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,17 @@ def test_each_command_prints_what_the_page_shows(trial, page):
         sections = ["Parties", "Missing data", "Table 1", "Histograms", "Correlations"]
         assert re.findall("<h2>(.*?)</h2>", report) == sections
         assert "withheld: it would give away a count below 11" in report
+
+
+def test_each_analysis_prints_what_its_example_shows():
+    names, checked = {}, 0
+    with ExitStack() as stack:
+        stack.callback(lambda: names["federation"].close())
+        for block in re.findall(r"```pycon\n(.*?)```", (ROOT / "docs/analyses.md").read_text(), re.S):
+            # Not doctest, which would need a marker on every blank line of an output.
+            for source, shown in re.findall(r">>> (.*\n(?:\.\.\. .*\n)*)((?:(?!>>>).*\n)*)", block):
+                with redirect_stdout(StringIO()) as printed:
+                    exec(compile(source.replace("\n... ", "\n"), "analyses.md", "single"), names)
+                assert printed.getvalue() == shown
+                checked += bool(shown)
+    assert checked > 15
