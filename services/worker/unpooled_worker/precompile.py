@@ -1,7 +1,6 @@
-"""`python -m unpooled_worker.precompile` fills numba's cache, so that no first request waits for
-the compiler.
-"""
+"""`python -m unpooled_worker.precompile` compiles ahead, so that no first request waits for it."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -54,6 +53,8 @@ def main() -> None:
         for _ in range(count):
             stack.enter_context(_another("--alone"))
         for package in _PACKAGES:
+            if not sys.argv[1:]:  # an editable install has no bytecode, and Python may be told to write none
+                compileall.compile_dir(package, quiet=2)
             for path in sorted(package.rglob("*.py")):
                 if "\n@kernel(" in path.read_text("utf-8"):
                     import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))

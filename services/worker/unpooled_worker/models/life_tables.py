@@ -46,7 +46,7 @@ class SlotSums(NamedTuple):
 
 def total(values: Floats) -> Floats:
     """Along the last axis and in order, for the same bits on any machine."""
-    return np.cumsum(values, axis=-1)[..., -1]
+    return np.cumsum(values, axis=-1)[..., -1].copy()  # a view would keep all the running sums
 
 
 @np.errstate(all="ignore")
