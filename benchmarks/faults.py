@@ -6,21 +6,25 @@ A dead process is started again, as a container's restart policy would; nothing 
 
 import argparse
 import asyncio
+import json
 import random
 import re
 import signal
 import statistics
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 import unpooled
 from fleet import QUESTIONS, Cable, Fleet, bits, cable, fleet
 from harness import machine
+from unpooled_worker.service.decisions import approve_locally
 
 PING_SECONDS = 1
 HANG_SECONDS = 120
+NAMING = unpooled.PeerError, unpooled.DeadlineError, unpooled.LinkError
+type Question = str | unpooled.Study
 FAULTS = [
     *((harm, victim) for harm in ("kill", "terminate", "pause") for victim in ("tracker", "worker")),
     *((harm, victim) for harm in ("reset", "silence") for victim in ("worker", "analyst")),
@@ -48,17 +52,42 @@ async def strike(harm: str, name: str, services: Fleet, cables: dict[str, Cable]
         services.start(name)
 
 
-async def outcome(question: str, data: unpooled.Dataset, clean: dict[str, bytes]) -> str:
+async def new_study(number: int, data: unpooled.Dataset, services: Fleet) -> unpooled.Study:
+    """Approved and not yet run."""
+    study = unpooled.Study(f"Study {number}", "A fault run").analysis("all", "describe", "data")
+    study.analysis("fit", "glm", "data", formula="c1 ~ c2 + c3").analysis("pairs", "corr", "data")
+    while True:
+        with suppress(*NAMING):
+            id = (await data.federation.studies.propose(study)).id
+            for party in services.parties:
+                await asyncio.to_thread(approve_locally, services.settings[party]["audit_path"], party, id)
+            return study
+
+
+def first_releases(services: Fleet) -> int:
+    """Of studies' answers that were not stored ones, by the audit logs."""
+    logs = (services.settings[party]["audit_path"].read_text().splitlines() for party in services.parties)
+    entries = [json.loads(line) for log in logs for line in log]
+    return sum(e["event"] == "released" and "analysis" in e and not e.get("again") for e in entries)
+
+
+async def outcome(question: Question, data: unpooled.Dataset, clean: dict[str, bytes]) -> str:
     try:
-        answer = await bits(question, data)
-    except (unpooled.PeerError, unpooled.DeadlineError, unpooled.LinkError) as error:
+        if isinstance(question, str):
+            answer = await bits(question, data)
+        else:
+            results = await data.federation.studies.run(question)
+            assert not results.failures, results.failures
+            found = results.to_dict()
+            question, answer = "study", repr(found["analyses"]).replace(found["id"], "").encode()
+    except NAMING as error:
         assert re.search(r"\bp\d \(rank \d\)|tracker", str(error)), f"nobody is named: {error}"
         return type(error).__name__
     assert answer == clean.setdefault(question, answer), f"{question}: other bits than the clean answer's"
     return "identical"
 
 
-async def until_answered(question: str, data: unpooled.Dataset, clean: dict[str, bytes]) -> float:
+async def until_answered(question: Question, data: unpooled.Dataset, clean: dict[str, bytes]) -> float:
     """The seconds that the last try took. With pings this strict, a busy machine is a fault too."""
     while True:
         start = time.monotonic()
@@ -84,11 +113,14 @@ async def run(requests: int, seed: int, tls: bool, every: int) -> dict[str, Tall
         for question in [*QUESTIONS] * 2:
             async with asyncio.timeout(HANG_SECONDS):
                 seconds[question] = await until_answered(question, data, clean)
+        async with asyncio.timeout(HANG_SECONDS):
+            seconds["study"] = await until_answered(await new_study(-1, data, services), data, clean)
 
         deck: list[tuple[str, str]] = []  # so that even a short run meets every fault
         for number in range(requests):
-            question = chance.choice([*QUESTIONS])
+            kind = chance.choice([*QUESTIONS, "study", "study"])
             async with asyncio.timeout(HANG_SECONDS):
+                question = await new_study(number, data, services) if kind == "study" else kind
                 asking = asyncio.create_task(outcome(question, data, clean))
                 if number % every:
                     tallies["none"].outcomes[await asking] += 1
@@ -96,7 +128,7 @@ async def run(requests: int, seed: int, tls: bool, every: int) -> dict[str, Tall
                 deck = deck or chance.sample(FAULTS, len(FAULTS))
                 harm, victim = deck.pop()
                 tally = tallies[f"{harm} {victim}"]
-                await asyncio.sleep(chance.random() * seconds[question])
+                await asyncio.sleep(chance.random() * seconds[kind])
                 tally.midway += not asking.done()
                 name, start = (
                     chance.choice(services.parties) if victim == "worker" else victim,
@@ -106,6 +138,11 @@ async def run(requests: int, seed: int, tls: bool, every: int) -> dict[str, Tall
                 tally.outcomes[await asking] += 1
                 await until_answered("row means", data, clean)
                 tally.healing.append(time.monotonic() - start)
+                if kind == "study":
+                    await until_answered(question, data, clean)
+                    released = first_releases(services)
+                    await until_answered(question, data, clean)
+                    assert 0 < released == first_releases(services), "a study was released twice"
             dead = [name for name, process in services.processes.items() if process.poll() is not None]
             assert not dead, f"{dead} ended unasked"
         for name in services.processes:
