@@ -109,6 +109,16 @@ def test_a_missing_intermediate_is_named(organisation, tmp_path):
         Credentials.of(ClientSettings.load(server_address="127.0.0.1:1", **files | {"crl_path": None}))
 
 
+@pytest.mark.parametrize(
+    ("subject", "fault"), [("SERIAL=0,CN=St Mary's", "cannot be a name"), ("CN=p", "lacks its rank")]
+)
+def test_a_subject_that_cannot_serve_is_refused_at_the_door(organisation, subject, fault):
+    root, issuing, _ = organisation
+    party = Issued(f"{subject},OU=unpooled party", 9, issuing, ExtendedKeyUsageOID.CLIENT_AUTH)
+    with pytest.raises((AccessError, UsageError), match=fault):
+        Trust(root.pem + issuing.pem, None).member(party.der)
+
+
 def test_a_list_revokes_only_its_issuers_numbers_and_expires(organisation, tmp_path):
     root, issuing, members = organisation
     path = tmp_path / "list"
@@ -158,6 +168,23 @@ async def test_enrolment_takes_one_file_each_way(tmp_path, monkeypatch, capsys):
         run("accept", name, f"replies/{name}.reply", "--fingerprint", told.upper())
         federation.files[name] = certificates.member_settings(tmp_path / name)
     assert "FEDERATED_WORLD_SIZE=2\n" in (tmp_path / "tracker/federated.env").read_text()
+    run("request", "twin", "--name", "North")
+    with pytest.raises(UsageError, match="both ask for the name"):
+        run(*enrol, "--party", north, "twin/request.pem")
+
+    run("revoke", "authority", "north")
+    newer = (tmp_path / "authority/revoked.pem").read_bytes()
+    (tmp_path / "tracker/revoked.pem").write_bytes(newer)
+    (tmp_path / "tracker/federated.env").write_text("FEDERATED_WORLD_SIZE=9\nFEDERATED_TIMEOUT=7\n")
+    (tmp_path / "mailed").write_text(
+        (tmp_path / "replies/tracker.reply").read_text(), "utf-8-sig", newline="\r\n"
+    )
+    run("accept", "tracker", "mailed", "--fingerprint", told)
+    assert (tmp_path / "tracker/revoked.pem").read_bytes() == newer
+    settings = (tmp_path / "tracker/federated.env").read_text()
+    assert "TIMEOUT=7" in settings and "SIZE=9" not in settings
+    run("enrol", "authority", "--address", "elsewhere:1", "--tracker", tracker)
+    assert certificates.Authority(tmp_path / "authority").entries()[-1].hosts == ["elsewhere"]
     async with federation:
         await federation.start()
         await federation.connect("south")

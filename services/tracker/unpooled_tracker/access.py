@@ -1,6 +1,6 @@
 """What each certificate may do at the tracker. Without TLS there are no names to check."""
 
-from unpooled.protocol.errors import AccessError, MembershipError
+from unpooled.protocol.errors import AccessError, MembershipError, SettingsError
 from unpooled.protocol.messages import PROTOCOL
 from unpooled.transport.http2 import Connection
 from unpooled_tracker.settings import TrackerSettings
@@ -15,7 +15,10 @@ class Access:
             self._trust = Trust(settings.client_cert_path, settings.crl_path)
 
     def member(self, connection: Connection) -> Member | None:
-        return self._trust.member(connection.certificate or b"") if self._trust else None
+        try:
+            return self._trust.member(connection.certificate or b"") if self._trust else None
+        except SettingsError as error:
+            raise SettingsError(f"the tracker's {error}") from None
 
     def is_revoked(self, certificate: bytes) -> bool:
         return bool(self._trust and self._trust.is_revoked(certificate))
@@ -30,7 +33,7 @@ class Access:
         """A party's certificate fixes its rank."""
         if member is None or member.role is None:
             return wanted
-        if member.rank is None or wanted not in (None, member.rank):
+        if wanted not in (None, member.rank):
             raise AccessError(
                 f"{member} has rank {member.rank} by its certificate, and may not take rank {wanted}"
             )

@@ -11,6 +11,7 @@ from unpooled.protocol.errors import LinkError
 from unpooled.settings import Address, ClientSettings
 from unpooled.transport import fields, tls
 from unpooled.transport.dial import HungUp, dial_once
+from unpooled_tracker.access import Access
 from unpooled_tracker.health import CHECK, SERVING
 from unpooled_tracker.settings import TrackerSettings
 lazy from unpooled.security.certificates import read_certificate
@@ -27,6 +28,7 @@ def _only_serves(path: Path) -> bool:
 
 
 async def probe(settings: TrackerSettings) -> None:
+    Access(settings)  # reads the revocation list, without which the tracker refuses every call
     host, port = settings.server_address
     address = Address(_LOOPBACK_OF.get(host, host), port)
     client = ClientSettings.model_construct(

@@ -115,7 +115,23 @@ def _labels(reference: Any) -> Any:
     )
 
 
-class ModelRequest[R: Reply, T](Request[R, T]):
+class FormulaRequest[R: Reply, T](Request[R, T]):
+    """One with a field `formula`."""
+
+    @property
+    def model(self) -> Formula:
+        return formula_of(vars(self)["formula"])
+
+    @property
+    def permission(self) -> str:
+        return "glm"
+
+    @property
+    def derived(self) -> dict[str, str]:
+        return self.model.derived
+
+
+class ModelRequest[R: Reply, T](FormulaRequest[R, T]):
     _: KW_ONLY
     family: Annotated[Family, Field(description=f"One of {', '.join(LINKS)}.")] = "gaussian"
     link: Annotated[
@@ -164,10 +180,6 @@ class ModelRequest[R: Reply, T](Request[R, T]):
             raise UsageError("formula: a mixed model, and no other, has a term such as (1 | group)")
 
     @property
-    def model(self) -> Formula:
-        return formula_of(vars(self)["formula"])
-
-    @property
     def used_family(self) -> str:
         return "cox" if self.model.times else self.family
 
@@ -182,14 +194,6 @@ class ModelRequest[R: Reply, T](Request[R, T]):
             self.used_family, "rate_ratio"
         )
         return {"logit": "odds_ratio", "log": logged}.get(self.used_link)
-
-    @property
-    def permission(self) -> str:
-        return "glm"
-
-    @property
-    def derived(self) -> dict[str, str]:
-        return self.model.derived
 
     @property
     def named_columns(self) -> tuple[str, ...]:

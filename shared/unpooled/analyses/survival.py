@@ -12,13 +12,11 @@ from pydantic import Field
 lazy from scipy import special
 
 from unpooled.analyses.curves import Curve, ReleasedCurve, Times
-from unpooled.analyses.models import FormulaText
+from unpooled.analyses.models import FormulaRequest, FormulaText
 from unpooled.analyses.summaries import sizes_of
 from unpooled.protocol.errors import UsageError
 from unpooled.protocol.figures import Cell, Figures, following, marked, marks_of, value_of
-from unpooled.protocol.formulas import Formula, formula_of
 from unpooled.protocol.replies import Answered, Reply
-from unpooled.protocol.requests import Request
 from unpooled.protocol.terms import ColumnName
 from unpooled.render.grid import Grid, p_value, rows_from, text_of
 from unpooled.render.result import Drawn
@@ -166,7 +164,7 @@ def _by_group(groups: dict[str, dict[str, Cell]], title: str = "", **more: Any) 
     return Grid(["group", *heads], [[name, *cells.values()] for name, cells in groups.items()], title, **more)
 
 
-class Survival(Request[Curves, SurvivalCurves]):
+class Survival(FormulaRequest[Curves, SurvivalCurves]):
     """Estimate survival by group, and compare the groups by the log-rank test.
 
     Give a formula, as in "Surv(days, died) ~ arm".
@@ -199,18 +197,6 @@ class Survival(Request[Curves, SurvivalCurves]):
             raise UsageError(
                 "formula: expected Surv(time, event) ~ group, or ~ 1, and perhaps + strata(column)"
             )
-
-    @property
-    def model(self) -> Formula:
-        return formula_of(self.formula)
-
-    @property
-    def permission(self) -> str:
-        return "glm"
-
-    @property
-    def derived(self) -> dict[str, str]:
-        return self.model.derived
 
     @property
     def named_columns(self) -> tuple[str, ...]:

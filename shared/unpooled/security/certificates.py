@@ -26,11 +26,11 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID
 from filelock import FileLock, Timeout
-from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from unpooled.protocol.errors import MembershipError, StorageError, UsageError, explain
-from unpooled.protocol.messages import MAX_RANKS, Name
-from unpooled.security.identity import Member
+from unpooled.protocol.messages import MAX_RANKS
+from unpooled.security.identity import Member, check_name
 from unpooled.settings import Address
 
 KEY, REQUEST, CERTIFICATE = "key.pem", "request.pem", "certificate.pem"
@@ -143,17 +143,6 @@ def read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
         return Member.claimed_by(asked.subject).name, key
 
 
-def _check_name(name: str) -> None:
-    try:
-        if len(TypeAdapter(Name).validate_python(name).encode()) > 64:  # X.509 counts bytes
-            raise ValueError
-    except ValueError:
-        raise UsageError(
-            f"{name!r} cannot be a name: start with a letter or digit, "
-            "and use at most 64 bytes of letters, digits, spaces and _.@+-"
-        ) from None
-
-
 def _host(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
@@ -166,7 +155,7 @@ def _host(host: str) -> x509.GeneralName:
 
 
 def _check_terms(member: Member, hosts: Sequence[str]) -> None:
-    _check_name(member.name)
+    check_name(member.name)
     if member.role not in ("tracker", "party", "analyst"):
         raise UsageError(f"a member is a tracker, a party or an analyst, not {member.role!r}")
     if member.rank not in (range(MAX_RANKS) if member.role == "party" else [None]):
@@ -201,7 +190,7 @@ def _draft(
 
 def request(folder: Path, name: str) -> str:
     """Make a member's key and its signing request. Returns the key's fingerprint."""
-    _check_name(name)
+    check_name(name)
     key = _new_key(folder)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     asked = x509.CertificateSigningRequestBuilder().subject_name(subject).sign(key, SHA256())
@@ -218,7 +207,7 @@ class Authority:
 
     @classmethod
     def create(cls, folder: Path, name: str = "federation", days: int = AUTHORITY_DAYS) -> Self:
-        _check_name(name)
+        check_name(name)
         member, now = Member(name, "authority"), datetime.now(UTC)
         expiry = _expiry(now, days)
         for used in (folder / REGISTER, folder / ROOT):

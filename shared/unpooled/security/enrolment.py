@@ -3,15 +3,17 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from pydantic import BaseModel
 
-from unpooled.protocol.errors import AccessError, UsageError
+from unpooled.protocol.errors import AccessError, MembershipError, UsageError
 from unpooled.security.certificates import (
     CERTIFICATE,
     CRL,
@@ -28,13 +30,13 @@ from unpooled.security.certificates import (
     reading,
     store,
 )
-from unpooled.security.identity import Member, Trust
+from unpooled.security.identity import Member, Trust, check_name
 from unpooled.settings import Address, WorldSize, parse_address
 
 type Applicant = tuple[Literal["tracker", "party", "analyst"], Path]  # a role and a request
 
 
-class Reply(BaseModel):
+class Enrolment(BaseModel):
     """All that a member needs beside its key. Nothing in it is secret."""
 
     version: Literal[1]
@@ -53,13 +55,17 @@ def enrol(
     days: int = MEMBER_DAYS,
 ) -> list[tuple[Entry, Path]]:
     """Sign each request and write its reply. One that was signed before gets its reply again."""
-    for _, path in applicants:  # a mistyped path stops the command before anything is signed
-        read_request(path)
+    asked: dict[str, Path] = {}
+    for _, path in applicants:  # a slip stops the command before anything is signed
+        check_name(name := read_request(path)[0])
+        if name.casefold() in asked:
+            raise UsageError(f"{asked[name.casefold()]} and {path} both ask for the name {name!r}")
+        asked[name.casefold()] = path
     entries = [_signed(authority, applicant, tracker, days) for applicant in applicants]
     parties = {entry.member for entry in _live(authority) if entry.member.role == "party"}
     written = []
     for entry in entries:
-        reply = Reply(
+        reply = Enrolment(
             version=1,
             tracker=str(tracker),
             world_size=len(parties) or 1,
@@ -80,14 +86,19 @@ def _live(authority: Authority) -> Iterator[Entry]:
 def _signed(authority: Authority, applicant: Applicant, tracker: Address, days: int) -> Entry:
     role, path = applicant
     name, key = read_request(path)
-    for entry in _live(authority):
-        if (entry.member.name, entry.member.role, entry.certificate.public_key()) == (name, role, key):
-            return entry
+    hosts = [tracker.host] if role == "tracker" else []
     taken = {entry.member.rank for entry in _live(authority)}
     rank = next(rank for rank in count() if rank not in taken) if role == "party" else None
-    hosts = [tracker.host] if role == "tracker" else []
     with tempfile.TemporaryDirectory() as unused:
-        return authority.sign(path, Path(unused), role, rank=rank, hosts=hosts, days=days)
+        for entry in _live(authority):
+            if (entry.member.name, entry.member.role, entry.certificate.public_key()) == (name, role, key):
+                if {*hosts} <= {*entry.hosts}:
+                    return entry
+                return authority.renew(name, Path(unused), hosts=hosts, days=days)
+        try:
+            return authority.sign(path, Path(unused), role, rank=rank, hosts=hosts, days=days)
+        except MembershipError as error:
+            raise MembershipError(f"{path}: {error}") from None
 
 
 def accept(folder: Path, reply_path: Path, expected: str) -> Member:
@@ -97,10 +108,11 @@ def accept(folder: Path, reply_path: Path, expected: str) -> Member:
     with reading(folder / KEY, "an unencrypted key") as text:
         key = load_pem_private_key(text, None).public_key()
     with reading(reply_path, "a whole reply from unpooled certs enrol") as text:
-        reply = Reply.model_validate_json(text)
+        reply = Enrolment.model_validate_json(text.decode("utf-8-sig"))
         # Only one root: a second would be trusted with no fingerprint compared.
         (root,) = x509.load_pem_x509_certificates(reply.authority.encode())
         certificate = x509.load_pem_x509_certificate(reply.certificate.encode())
+        revoked = x509.load_pem_x509_crl(reply.revoked.encode())
         tracker = parse_address(reply.tracker)
     if _digits(fingerprint(root.public_key())) != _digits(expected):
         raise AccessError(
@@ -110,9 +122,17 @@ def accept(folder: Path, reply_path: Path, expected: str) -> Member:
     member = Member.claimed_by(certificate.subject)
     if certificate.public_key() != key:
         raise UsageError(f"{reply_path} is for {member}, whose key is not {folder / KEY}")
-    if Trust(reply.authority.encode(), None).member(certificate.public_bytes(Encoding.DER)) != member:
-        raise AccessError(f"the certificate in {reply_path} is not signed by its authority")
-    for name, pem in {ROOT: reply.authority, CRL: reply.revoked, CERTIFICATE: reply.certificate}.items():
+    if Trust(reply.authority.encode(), None).member(
+        certificate.public_bytes(Encoding.DER)
+    ) != member or not _is_from(root, revoked):
+        raise AccessError(f"the certificate or the revocation list in {reply_path} is not its authority's")
+    files = {ROOT: reply.authority, CRL: reply.revoked, CERTIFICATE: reply.certificate}
+    with suppress(OSError, ValueError):  # a list only grows, and an old reply must not undo a revocation
+        if _is_from(root, held := x509.load_pem_x509_crl((folder / CRL).read_bytes())) and len(held) > len(
+            revoked
+        ):
+            del files[CRL]
+    for name, pem in files.items():
         store(folder / name, pem.encode())
     place = {"server_address": str(tracker)}
     if member.role == "tracker":
@@ -121,8 +141,18 @@ def accept(folder: Path, reply_path: Path, expected: str) -> Member:
             "server_address": str(tracker if tracker.is_loopback else listening),
             "world_size": str(reply.world_size),
         }
-    store(folder / ENV, os.fsencode(as_env(place | member_settings(folder))))
+    text = os.fsencode(as_env(place | member_settings(folder)))
+    with suppress(FileNotFoundError):  # the member's own lines stay
+        ours = tuple(line.partition(b"=")[0] + b"=" for line in text.splitlines())
+        text += b"".join(
+            line for line in (folder / ENV).read_bytes().splitlines(True) if not line.startswith(ours)
+        )
+    store(folder / ENV, text)
     return member
+
+
+def _is_from(root: x509.Certificate, crl: x509.CertificateRevocationList) -> bool:
+    return isinstance(key := root.public_key(), ec.EllipticCurvePublicKey) and crl.is_signature_valid(key)
 
 
 def _digits(text: str) -> str:

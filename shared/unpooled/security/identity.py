@@ -14,15 +14,29 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509.oid import NameOID
+from pydantic import TypeAdapter
 
-from unpooled.protocol.errors import AccessError, SettingsError
-from unpooled.protocol.messages import Signed
+from unpooled.protocol.errors import AccessError, SettingsError, UsageError
+from unpooled.protocol.messages import Name, Signed
 from unpooled.settings import ClientSettings
 
 Role = Literal["authority", "tracker", "party", "analyst"]
 _ELLIPTIC = ec.ECDSA(SHA256())
 _RSA = padding.PSS(padding.MGF1(SHA256()), padding.PSS.DIGEST_LENGTH), SHA256()
+_WHO_COUNTS = "the trust root needs each intermediate authority too, with the key usage keyCertSign"
 _DOMAIN = b"unpooled signed text 1\n"
+
+
+@lru_cache(4096)
+def check_name(name: str) -> None:
+    try:
+        if len(TypeAdapter(Name).validate_python(name).encode()) > 64:  # X.509 counts bytes
+            raise ValueError
+    except ValueError:
+        raise UsageError(
+            f"{name!r} cannot be a name: start with a letter or digit, "
+            "and use at most 64 bytes of letters, digits, spaces and _.@+-"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -103,7 +117,7 @@ class Trust:
                 for crl in lists:
                     keys = [root.public_key() for root in self.authorities if root.subject == crl.issuer]
                     if not any(crl.is_signature_valid(cast(ec.EllipticCurvePublicKey, key)) for key in keys):
-                        raise ValueError("the federation's authority did not sign it")
+                        raise ValueError(f"the federation's authority did not sign it; {_WHO_COUNTS}")
                 # Revocation is final, so an older list that is copied in by mistake undoes nothing.
                 self._serials |= {(crl.issuer, entry.serial_number) for crl in lists for entry in crl}
                 self._due = min(filter(None, (crl.next_update_utc for crl in lists)), default=None)
@@ -128,6 +142,10 @@ class Trust:
             raise AccessError(f"the certificate of {member.name!r} has expired, or is not valid yet")
         if self.is_revoked(der):
             raise AccessError(f"the certificate of {member.name!r} is revoked")
+        if member.role in ("party", "analyst"):
+            check_name(member.name)
+        if member.role == "party" and member.rank is None:
+            raise AccessError(f"the certificate of {member} lacks its rank, as serialNumber in the subject")
         return member
 
     def author(self, signed: Signed, what: str, at: datetime | None = None) -> Member:
@@ -181,7 +199,7 @@ class Credentials:
         if trust.member(der) != member and certificate.issuer != certificate.subject:
             raise AccessError(
                 f"the certificate of {member} is issued by {certificate.issuer.rfc4514_string()!r}, "
-                "which FEDERATED_SERVER_CERT_PATH does not hold; it needs intermediate authorities too"
+                f"which is no authority in FEDERATED_SERVER_CERT_PATH; {_WHO_COUNTS}"
             )
         return cls(member, trust, key, der)
 
