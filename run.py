@@ -25,12 +25,14 @@ def install(extras: str) -> None:
         venv.create(HOME, with_pip=True, symlinks=os.name != "nt")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, "-c", "constraints.txt", "-e", f".{extras}"], cwd=ROOT, check=True)
+    precompiling = subprocess.Popen([PYTHON, "-m", "unpooled_worker.precompile"])
     if extras and sys.platform == "linux":
         subprocess.run([*pip, *PEER], check=True)
         for version in OTHER_PEERS:
             target = ["--no-deps", "--upgrade", "--target", HOME / "xgboost" / version]
             subprocess.run([*pip, *target, f"xgboost-cpu=={version}"], check=True)
-    subprocess.run([PYTHON, "-m", "unpooled_worker.precompile"], check=True)
+    if precompiling.wait():
+        sys.exit(precompiling.returncode)
     done.touch()
 
 
@@ -45,6 +47,8 @@ def main(command: str = "--help", *arguments: str) -> None:
         "test": [["python", "-m", "unpooled_worker.precompile"], ["pytest", "-q", "-n", "3", *arguments]],
         "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports", "--no-cache"]],
     }
+    # The tests run side by side, so a library's own threads would only spin.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     for tool, *flags in steps[command]:
         subprocess.run([PYTHON.with_name(tool), *flags], cwd=ROOT, check=True)
 

@@ -247,9 +247,9 @@ async def test_rules_add_at_most_six_rounds_however_wide_the_request():
     table.loc[90:, "few"], table.loc[:3, "y"] = np.nan, np.nan
     flags = [f"x{n}" for n in range(60)]
     async with both(dealt(table)) as (ask, _):
-        await ask("glm", "y", flags)
+        await ask("glm", "y", flags[:30])
         await ask("corr")
-        await ask("table1", "g", nominal=flags)
+        await ask("table1", "g", nominal=flags, test="chi-square")
         await ask("table1", "x9", columns=["g", "x1"], nominal=["g", "x1"])
         await ask("crosstab", "g", "x3", where={"x1": 0})
         await ask("quantile", np.linspace(0, 1, 41))

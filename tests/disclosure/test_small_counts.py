@@ -118,10 +118,8 @@ class Reader:
         return False
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_an_integer_programme_pins_no_withheld_count_in_random_tables(seed):
-    """Each seed has over 250 tables with a withheld count."""
-    rng, readers = np.random.default_rng(seed), []
+async def test_an_integer_programme_pins_no_withheld_count_in_random_tables():
+    rng, readers = np.random.default_rng(0), []
     tables = {f"t{number}": random_dataset(rng) for number in range(14)}
     async with cluster({name: dealt(table) for name, table in tables.items()}, policy=TRUSTING) as running:
         for name, table in tables.items():

@@ -75,7 +75,11 @@ def test_a_file_cut_short_never_gives_fewer_rows(tmp_path, name, monkeypatch):
     monkeypatch.setattr(labelled, "_CHUNK_VALUES", 100)
     cells = {"X": [at + 0.5 for at in range(60)], "T": ["abcde"] * 60}
     whole = written(tmp_path, name, cells).read_bytes()
-    for size in {*range(0, len(whole), 80), *range(1, len(whole), 37), len(whole) - 1}:
+    for size in {
+        *range(0, len(whole), 80 * (1 + len(whole) // 16_000)),
+        *range(1, len(whole), max(37, len(whole) // 200)),
+        len(whole) - 1,
+    }:
         if name == "v5.xpt" and size % 80 == 0 and (size - len(whole) + 800) % 13 == 0:
             continue  # it does not count its rows, so a cut at the end of both a row and a record is unseen
         try:

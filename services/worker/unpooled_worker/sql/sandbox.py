@@ -15,6 +15,7 @@ from unpooled.protocol.errors import DataError, LimitError, by_name
 
 _IDLE_SECONDS = 20
 _POLL_SECONDS = 0.2
+_EARLY_SECONDS = 2
 _INHERITED = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "SYSTEMROOT")  # so no password
 
 
@@ -79,8 +80,9 @@ def ask(order: dict[str, Any], memory: int, seconds: float, check: Callable[[], 
         _idle[:] = [other for other in _idle if other is not child]
     used, child = child is not None, child or _Child(memory)
     try:
-        answer = child.ask(order, seconds, check)
-        if used and "too_large" in answer:  # what earlier orders left counts towards the limit
+        start, answer = time.monotonic(), child.ask(order, seconds, check)
+        # What earlier orders left counts towards the limit, and an early death may have another cause.
+        if "too_large" in answer and (used or time.monotonic() - start < _EARLY_SECONDS):
             child.end()
             answer = (child := _Child(memory)).ask(order, seconds, check)
         if "too_large" in answer:
