@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from unpooled.exact.pool import Pool
 from unpooled.exact.turns import in_one_round, in_turns
+from unpooled_worker.aggregates.ranges import measured, pooled_ranges
 from unpooled_worker.aggregates.steps import steps_in_memory
 
 
@@ -26,6 +27,20 @@ def test_steps_are_about_as_fine_as_asked_and_find_ties():
         Pool(), [rng.normal(size=2000), 1e9 + rng.random(2000), days * 1.0], 11
     )
     assert len(plain.counts) > 100 and len(shifted.counts) > 100 and tied.last[:, -1].tolist() == [1826, 1826]
+
+
+@pytest.mark.parametrize("tie", [365, 1000 / 3])
+def test_the_search_for_a_tie_does_not_place_a_lone_value_beside_it(tie):
+    lone, asked = tie + 17.3, []
+
+    def measure(ranges):
+        asked.append(ranges)
+        return measured([np.array([*[tie] * 29, lone])], ranges)
+
+    (_, lows, highs), counts = pooled_ranges(Pool(), measure, np.array([30]), np.array([11]))
+    assert counts.tolist() == [29, 1] and lows[0] <= tie <= highs[0] < lows[0] + 1e-3
+    widths = [(highs - lows)[(lows <= lone) & (lone < highs)] for _, lows, highs in asked]
+    assert np.concatenate(widths).min() >= 10
 
 
 def test_computations_share_rounds_and_all_end_if_one_fails():

@@ -1,7 +1,8 @@
 """Cuts the pooled values at round numbers, until no range could hold two steps.
 
-A range is cut into about as many pieces as it could hold steps. So the pooled counts that the parties see
-are about as coarse as the steps.
+A range is cut into no more pieces than it could hold steps. So the pooled counts that the parties see are
+about as coarse as the steps. Ties are found by digits that all the values of a range share, which tell
+nothing about any one of them.
 """
 
 from collections.abc import Callable
@@ -11,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unpooled.exact.pool import Pool
-from unpooled_worker.arrays import Floats, Integers, owners, starts_of
+from unpooled_worker.arrays import Flags, Floats, Integers, owners, starts_of
 
 from .round_numbers import ROUND_STEPS, multiples, step_place
 
 _DECADES = ROUND_STEPS[::3]
 _FIRST_EDGES = np.concatenate([[-np.inf], -_DECADES[::-1], [0, 5e-324], _DECADES, [np.inf, np.nan]])
-_PIECES, _PIECES_OF_A_TIE, _PIECES_IN_ALL = 20, 200, 1 << 21
+_PIECES = 20
+_PLACES, _DIGITS = 3, np.arange(11)  # a range that starts inside a cell reaches into an eleventh
+_MAX_NARROWED = 1 << 13  # in one round
 _MAX_STUCK = 3
 
 
@@ -61,6 +64,38 @@ def _cut(ranges: Ranges, pieces: Integers) -> tuple[Ranges, Integers]:
     return Ranges(ranges.runs[whole], lows, highs).take(lows < highs), whole[lows < highs]
 
 
+def _by_digits(ranges: Ranges, outside: Callable[[int, Floats], Flags]) -> tuple[Floats, Flags]:
+    """Follows the decimal cells that hold all of each range's values, for as long as there is one.
+
+    `outside` goes from a decimal place and its cells' edges to the cells that leave a value out.
+    Gives the ends of the last cell, and whether that is at the last place.
+    """
+    places = step_place((ranges.highs - ranges.lows) * 0.999) - 1
+    places -= places % 3
+    firsts, ends = np.floor(ranges.lows / ROUND_STEPS[places]), np.array(ranges[1:])
+    going, each = np.ones(len(places), np.bool_), np.arange(len(places))
+    for depth in range(_PLACES):
+        edges = multiples(firsts[:, None] + [*_DIGITS, len(_DIGITS)], (places - 3 * depth).clip(0)[:, None])
+        flags = outside(depth, np.where(going[:, None], edges, np.nan))
+        digits, going = flags.argmin(axis=1), going & ~flags.all(axis=1)
+        ends = np.where(going, [edges[each, digits], edges[each, digits + 1]], ends)
+        firsts = 10 * (firsts + digits)
+    return ends, going
+
+
+def _narrowed(pool: Pool, ranges: Ranges, own: Floats) -> tuple[Floats, Flags]:
+    """As `_by_digits`, for the values of all parties. One round serves all the places."""
+    (held, least, greatest), flags = (own * [[1], [1], [-1]])[..., None], []
+
+    def outside(_: int, edges: Floats) -> Flags:
+        flags.append(~((edges[:, :-1] <= least) & (greatest < edges[:, 1:])))
+        return np.asarray(flags[-1])
+
+    _by_digits(ranges, outside)
+    pooled = pool.any(np.array(flags) & (held > 0))
+    return _by_digits(ranges, lambda depth, _: pooled[depth])
+
+
 @np.errstate(all="ignore")
 def pooled_ranges(pool: Pool, measure: Measure, totals: Integers, sizes: Integers) -> tuple[Ranges, Integers]:
     """Those that hold a value, in order, with their counts. One of many equal values has no width.
@@ -68,10 +103,10 @@ def pooled_ranges(pool: Pool, measure: Measure, totals: Integers, sizes: Integer
     By run, `totals` has the pooled values and `sizes` the least that a step has.
     """
     kind, count = np.min_scalar_type(totals.max(initial=0)), len(_FIRST_EDGES) - 1
-    ends = (np.tile(edges, len(sizes)) for edges in (_FIRST_EDGES[:-1], _FIRST_EDGES[1:]))
-    ranges = Ranges(np.arange(len(sizes)).repeat(count), *ends)
+    decades = (np.tile(edges, len(sizes)) for edges in (_FIRST_EDGES[:-1], _FIRST_EDGES[1:]))
+    ranges = Ranges(np.arange(len(sizes)).repeat(count), *decades)
     counts = pool.sum((own := measure(ranges))[0].astype(kind)).astype(np.int64)
-    stuck, alike, done = 1 * (counts == totals[ranges.runs]), counts < 0, []
+    stuck, done = 1 * (counts == totals[ranges.runs]), []
     while True:
         widths, size = ranges.highs - ranges.lows, sizes[ranges.runs]
         live = (
@@ -82,27 +117,22 @@ def pooled_ranges(pool: Pool, measure: Measure, totals: Integers, sizes: Integer
         done.append(np.array([*ranges, counts])[:, ~live & (counts > 0)])
         if not live.any():
             break
-        ranges, own, counts, stuck, alike = (
-            ranges.take(live),
-            own[:, live],
-            counts[live],
-            stuck[live],
-            alike[live],
-        )
-        # A range that its last cut left whole is probably one value, and more so if no party has two in it.
-        most = np.where(alike, np.clip(_PIECES_IN_ALL // len(counts), _PIECES, _PIECES_OF_A_TIE), _PIECES)
-        pieces, whole = _cut(ranges, np.where(stuck > 0, most, np.minimum(counts // size[live], _PIECES)))
+        ranges, own, counts, stuck = ranges.take(live), own[:, live], counts[live], stuck[live]
+        pieces, whole = _cut(ranges, np.minimum(counts // size[live], _PIECES))
         flags = np.array([-own[2] > ranges.lows, -own[2] > own[1]])
-        own = measure(pieces)
-        (above, mixed), found = pool.together(
-            partial(pool.any, flags), partial(pool.sum, own[0].astype(kind))
+        # A range that its last cut left whole is probably one value, or a few that lie close together.
+        tried, ends, deep = np.flatnonzero(stuck)[:_MAX_NARROWED], np.array(ranges[1:]), counts < 0
+        narrow, own = partial(_narrowed, pool, ranges.take(tried), own[:, tried]), measure(pieces)
+        (above, mixed), found, (ends[:, tried], deep[tried]) = pool.together(
+            partial(pool.any, flags), partial(pool.sum, own[0].astype(kind)), narrow
         )
-        ended = ~above | ~mixed & (stuck >= _MAX_STUCK) & (np.bincount(whole, found > 0) == 1)
+        ended = ~above | ~mixed & deep & (stuck >= _MAX_STUCK)
         done.append(
             np.array([ranges.runs, ranges.lows, np.where(above, ranges.highs, ranges.lows), counts])[:, ended]
         )
-        stuck, alike = (stuck[whole] + 1) * (found == counts[whole]), ~mixed[whole]
-        ranges, counts = pieces, found.astype(np.int64) * ~ended[whole]
+        stuck = ((stuck * deep)[whole] + 1) * (found == counts[whole])
+        ranges = Ranges(pieces.runs, *np.clip(pieces[1:], *ends[:, whole]))
+        counts = found.astype(np.int64) * ~ended[whole]
     runs, lows, highs, counts = np.hstack(done)
     order = np.lexsort((lows, runs))
     highs = np.where(lows == 0, 0, highs)
