@@ -30,6 +30,7 @@ def numbers(rows: int, columns: int, groups: int = 2) -> pd.DataFrame:
         "g": RNG.integers(0, groups, rows),
         "y": RNG.integers(0, 2, rows),
         "t": RNG.integers(1, 9999, rows),
+        "u": RNG.random(rows),
     }
     return table.join(pd.DataFrame(more))
 
@@ -48,14 +49,28 @@ def terms(count: int) -> str:
     return " + ".join(first(count))
 
 
+def cox(data: Any, predictors: str, time: str = "t") -> None:
+    data.cox(f"Surv({time}, y) ~ {predictors}", waive="pooled_values")
+
+
+def each_kind(data: Any) -> None:
+    (
+        data.table1("g"),
+        data.corr(),
+        data.survival("Surv(t, y) ~ g"),
+        data.cox("Surv(t, y) ~ x0 + strata(@party)"),
+    )
+    data.mixed("x0 ~ x1 + (1 | @party)"), data.scorecard("y", columns=first(3)), data.boost("y", trees=3)
+
+
 CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
-    "the program": (lambda: numbers(100, 2), lambda data: data.describe()),
+    "the program, after each kind of request on 300 rows": (lambda: numbers(100, 3), each_kind),
     "101 quantiles of 50 columns by 1,000 groups": (
         lambda: numbers(40_000, 50, 1000),
         lambda data: data.quantile(np.linspace(0, 1, 101).tolist(), columns=first(50), by="g"),
     ),
     "describe of 45 columns by 1,000 groups": (
-        lambda: numbers(40_000, 45, 1000),
+        lambda: numbers(40_000, 44, 1000),
         lambda data: data.describe(by="g"),
     ),
     "describe of long labels by 40 groups": (
@@ -67,18 +82,31 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
         lambda data: data.describe(),
     ),
     "Table 1 of 200 columns": (lambda: numbers(20_000, 200), lambda data: data.table1("g")),
-    "correlations of 200 columns": (lambda: numbers(30_000, 197), lambda data: data.corr()),
+    "correlations of 200 columns": (lambda: numbers(30_000, 200), lambda data: data.corr(columns=first(200))),
+    "correlations of 120 columns": (lambda: numbers(30_000, 120), lambda data: data.corr(columns=first(120))),
     "logistic with 120 terms": (
         lambda: numbers(30_000, 200),
         lambda data: data.glm(f"y ~ {terms(120)}", family="binomial"),
     ),
-    "Cox with 100 terms": (lambda: numbers(30_000, 100), lambda data: data.cox(f"Surv(t, y) ~ {terms(100)}")),
+    "Cox with 100 terms": (lambda: numbers(30_000, 100), lambda data: cox(data, terms(100))),
+    "Cox with 20 terms": (lambda: numbers(50_000, 20), lambda data: cox(data, terms(20))),
+    "Cox with 90,000 distinct times": (lambda: numbers(60_000, 5), lambda data: cox(data, terms(4), "u")),
     "curves of 50 groups": (lambda: numbers(300_000, 1, 50), lambda data: data.survival("Surv(t, y) ~ g")),
+    "curves of 10 groups": (lambda: numbers(100_000, 1, 10), lambda data: data.survival("Surv(t, y) ~ g")),
     "mixed with 20 terms": (
         lambda: numbers(200_000, 21),
         lambda data: data.mixed(f"x20 ~ {terms(20)} + (1 | @party)"),
     ),
     "boost on 500 columns": (lambda: numbers(10_000, 500), lambda data: data.boost("y", trees=3)),
+    "boost on 200 columns": (lambda: numbers(30_000, 200), lambda data: data.boost("y", trees=3)),
+    "evaluate on 900,000 rows": (
+        lambda: numbers(300_000, 3),
+        lambda data: data.evaluate(data.glm(f"y ~ {terms(3)}", family="binomial")),
+    ),
+    "a view of 3,000,000 rows": (
+        lambda: numbers(1_000_000, 5),
+        lambda data: data.derive(z="x0 * x1").describe(),
+    ),
     "scorecard on 120 columns": (
         lambda: numbers(20_000, 200),
         lambda data: data.scorecard("y", columns=first(120)),
@@ -116,6 +144,8 @@ def measure(name: str, policy: str) -> str:
         (watcher := threading.Thread(target=watch)).start()
         start, outcome = time.perf_counter(), ""
         try:
+            data.schema()  # the load counts for the memory, and not for the time
+            start = time.perf_counter()
             ask(data)
         except UnpooledError as error:
             outcome = f"; refused: {error}"

@@ -77,12 +77,15 @@ def exporting(registry: CollectorRegistry, address: Address | None) -> Iterator[
             server.shutdown()
 
 
-def run_service(serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], log_level: str) -> None:
+def run_service(
+    serve: Callable[[asyncio.Event], Coroutine[Any, Any, None]], log_level: str, memory: int = 1 << 30
+) -> None:
     """Run until SIGTERM or SIGINT sets the event. For a process of our own, never a library's host."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # By default every chunk's memory goes back to the kernel, and is faulted in again.
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        spare = min(max(memory // 8, 1 << 20), 64 << 20)
+        mallopt(_M_MMAP_THRESHOLD, spare // 2)
+        mallopt(_M_TRIM_THRESHOLD, spare)
         mallopt(_M_ARENA_MAX, 1)  # or each thread would keep that much
     log_as_json()
     logging.getLogger("unpooled").setLevel(log_level.upper())

@@ -214,7 +214,7 @@ async def test_very_many_times_give_the_same_fit_in_smaller_sums(monkeypatch):
     async with cluster(unequal(table)) as running:
         plain = await running.data.cox(**asked, **CHECKS)
         monkeypatch.setattr("unpooled_worker.models.follow_up._COARSE_SLOTS", 100)
-        monkeypatch.setattr("unpooled_worker.models.hazards._SUMS_AT_ONCE", 1)
+        monkeypatch.setattr("unpooled_worker.models.hazards.SUMS_AT_ONCE", 1)
         fit = await running.data.cox(**asked, **CHECKS)
     np.testing.assert_allclose(figures(fit.coefficients), figures(plain.coefficients), rtol=1e-8)
     assert fit.iterations > plain.iterations and fit.log_likelihood == pytest.approx(plain.log_likelihood)

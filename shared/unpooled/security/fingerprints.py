@@ -13,21 +13,24 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
 FINGERPRINT_WORDS = 2
+_AT_ONCE = 1 << 14  # so that a large sum is never copied whole
 _BLUR_BITS = 24  # the lost carries would say a little about each part
 
 
 def _tag(key: bytes, integers: NDArray[Any]) -> Words:
     """Of the array as one long number, which negative words would borrow from."""
-    if integers.dtype.kind == "i":
-        integers = integers ^ np.int64(-(1 << 63))
-    return np.frombuffer(Poly1305.generate_tag(key, integers.view(np.uint8).data), np.uint64)
+    tag = Poly1305(key)
+    for start in range(0, len(integers), _AT_ONCE):
+        piece = np.ascontiguousarray(integers[start : start + _AT_ONCE])
+        tag.update((piece ^ np.int64(-(1 << 63)) if piece.dtype.kind == "i" else piece).view(np.uint8).data)
+    return np.frombuffer(tag.finalize(), np.uint64)
 
 
 def fingerprint(key: bytes, part: NDArray[Any], rank: int, world_size: int) -> Words:
     """Of a flat array of int64 or unsigned integers, whose sum over the ranks fits that type."""
     words = _tag(key, part) + (np.frombuffer(os.urandom(8), np.uint32) >> 32 - _BLUR_BITS)
     if rank == world_size - 1:  # the first has a mask more to make
-        words -= _tag(key, np.zeros(len(part), part.dtype)) * np.uint64(rank)
+        words -= _tag(key, np.broadcast_to(part.dtype.type(0), len(part))) * np.uint64(rank)
     return words
 
 

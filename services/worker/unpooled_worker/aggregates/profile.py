@@ -64,6 +64,10 @@ class Profile:
         self.moments = Moments(self.count, pooled[5:7], sums)
         self.level_sizes = pooled[7:] if self._limits.any() else np.array([too_many, too_many], np.int64)
 
+    def own_cells(self, columns: Flags) -> int:
+        """How many levels this party has in these columns, counted once in each part of the rows."""
+        return int(np.resize(columns, len(self.values))[self._own_levels[0]].sum())
+
     @cached_property
     def levels(self) -> Levels:
         return self._count_levels(*self.level_sizes)

@@ -33,6 +33,7 @@ from unpooled_worker.tables.table import Table
 MAX_COLUMNS = 200
 MAX_RANKED = 50
 _DEPTH = 2 * ALL_DIGITS
+_BYTES_A_PAIR = 4000  # its exact sums, for each page in flight
 
 
 def _empty(width: int) -> list[Sums]:
@@ -101,6 +102,7 @@ def compute(request: Covariance, table: Table, release: Release) -> Pairs:
     table.require_rows(f"a {request.title} matrix")
     ranked = request.method == "spearman"
     columns = table.scale_columns(request.columns, MAX_RANKED if ranked else MAX_COLUMNS)
+    table.require_answer_memory(_BYTES_A_PAIR * len(columns) ** 2, "the matrix", "take fewer columns")
     rows, width = Rows.of(table, columns), len(columns)
     profile, none = rows.profile(rows.values(columns), 2), np.zeros((2, width, width))
     moments, tops = profile.moments, tops_of(profile.moments)

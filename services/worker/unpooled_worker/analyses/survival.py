@@ -27,6 +27,7 @@ from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
 _MAX_GROUPS, _MAX_CAUSES, _MAX_STRATA = 64, 9, 100_000
+_BYTES_A_CELL, _BYTES_A_POINT = 45, 250  # of the life table and of a curve, with all that is made from them
 
 
 class _Analysis:
@@ -229,6 +230,10 @@ class _Analysis:
                 for at, label in enumerate(labels)
             ]
         whole = timeline.life_table(subjects._replace(stratum=0 * subjects.stratum), len(sizes), causes)
+        slots = len(sizes) * len(whole.sets.times)
+        needed = _BYTES_A_CELL * slots * (causes + 2) * (1 if subjects.weight is None else 3)
+        needed += _BYTES_A_POINT * min(slots, rows.count // self._least)
+        self._table.require_answer_memory(needed, "the curves", "take fewer groups, round the times")
         pool.together(lambda: whole.counts, lambda: subjects.weight is None or whole.curves)
         worth = effective(*(its.exits.sum(axis=(0, 2)) for its in whole.weights))
         shown = np.minimum(people, worth) >= self._table.limits.min_people

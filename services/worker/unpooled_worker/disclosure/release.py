@@ -30,6 +30,8 @@ _STATISTICS = (
     *(repr(step / QUANTILES) for step in range(1, QUANTILES)),
 )
 
+_BYTES_A_FIGURE, _BYTES_A_CELL = 40, 600  # at their peaks, as measured
+_FEWER = "take fewer columns or groups"
 _BATCH_FIGURES = 1 << 17  # by groups; each takes some hundred bytes while it is worked out
 
 
@@ -144,6 +146,8 @@ class ExactRelease:
         parts = np.array(groups + [count - 1] * overall, np.int64)
         highest = max((POWER_OF.get(name, 0) for name in statistics), default=0)
         highest = max(highest, 2) if highest and every_part else highest
+        held = _BYTES_A_FIGURE * len(statistics) * len(parts) * len(asked)
+        table.require_answer_memory(held, "the answer", _FEWER)
         applies = np.zeros((len(statistics), count, len(asked)), np.bool_)
         if every_part or not wanted.whole:
             applies.swapaxes(0, 1)[parts] = wanted.applies
@@ -159,6 +163,8 @@ class ExactRelease:
             profile = rows.profile(
                 values, highest, level_limits[places], whole if batch >= len(own) else None
             )
+            held += _BYTES_A_CELL * profile.own_cells(nominal)
+            table.require_answer_memory(held, "counting the levels", _FEWER)
             found = self._columns(grouping, profile, columns, nominal)
             names, types, holds = (
                 [*map(known.__getitem__, columns.tolist())]

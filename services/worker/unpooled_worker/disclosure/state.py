@@ -26,12 +26,12 @@ def keeping() -> Iterator[None]:
         ) from None
 
 
-def write_whole(path: Path, content: bytes, replace: bool = True) -> None:
+def write_whole(path: Path, content: bytes | list[memoryview], replace: bool = True) -> None:
     """A reader sees all of it or none, and only its owner can read it."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".draft", delete=False) as draft:
         try:
-            draft.write(content)
+            draft.writelines(content if isinstance(content, list) else [content])
             draft.flush()
             os.fsync(draft.fileno())
             with suppress(FileExistsError):

@@ -19,9 +19,9 @@ from .matrix import DesignMatrix
 from .risk_sets import RiskSets, Spells, rounded_times
 
 _MAX_STRATA = 100_000
-_SLOT_NUMBERS = (
-    40  # that are held for each time, beside four for each term at this party's share of the times
-)
+SUMS_AT_ONCE = 1 << 18  # of terms by time
+_SUM_NUMBERS = 20  # held for each of those, while it is pooled
+_SLOT_NUMBERS = 40  # held for each time, beside four for each term at this party's share of the times
 _COARSE_SLOTS = 4096
 
 
@@ -92,7 +92,7 @@ class FollowUp:
             if design.profile.negative[design.runs[at]]:
                 raise DataError(f"the time {variables.every[at].name!r} has a negative value")
         needed = 8 * design.rows.own * (design.width + 20)
-        _require_memory(design, needed, "its rows")
+        table.require_memory(needed, "a Cox model's rows", "take fewer terms")
         pages = [
             *design.rows.map(_page_rows, matrix, centres, scales, strata, variables.time_places, clusters)
         ]
@@ -108,7 +108,10 @@ class FollowUp:
         sets = RiskSets.of(pool, codes[event], stop[event], design.rows.count, late)
         group = table.pool.group
         numbers = _SLOT_NUMBERS + 4 * design.width // (1 if by_party else group.world_size)
-        _require_memory(design, needed + 8 * numbers * len(sets.times), "its distinct times")
+        needed += 8 * (
+            numbers * len(sets.times) + _SUM_NUMBERS * min(design.width * len(sets.times), SUMS_AT_ONCE)
+        )
+        table.require_memory(needed, "a Cox model's distinct times", "take fewer terms, round the times")
         entry, exit_ = sets.slots(codes, start), sets.slots(codes, stop)
         if matrix.offset:
             offset -= design.profile.moments.mean[design.runs[matrix.offset]]
@@ -146,11 +149,3 @@ class FollowUp:
             return Spells(np.minimum(moved[entry], moved[exit_] - event), moved[exit_], event)
 
         return replace(self, sets=sets, blocks=[b._replace(spells=merged(*b.spells)) for b in self.blocks])
-
-
-def _require_memory(design: Design, needed: int, what: str) -> None:
-    if needed > design.rows.pages.engine.memory_limit:
-        raise LimitError(
-            f"{design.rows.table.party}: a Cox model holds {what} in memory, and they pass "
-            "FEDERATED_MEMORY_LIMIT; take fewer terms, round the times, or have it raised"
-        )

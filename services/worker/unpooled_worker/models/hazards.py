@@ -14,12 +14,11 @@ from unpooled_worker.aggregates.products import ROW_DIGITS, Cutter, Exact, Sums,
 from unpooled_worker.arrays import Flags, Floats, Integers
 
 from .algebra import bordered, units
-from .follow_up import FollowUp, SpellBlock
+from .follow_up import SUMS_AT_ONCE, FollowUp, SpellBlock
 from .kernels import add_linear, centred_times, exps
 from .risk_sets import MAX_LIMBS
 
 _BLOCK = 4096
-_SUMS_AT_ONCE = 1 << 19  # of terms by time
 
 
 @kernel("i8[:] f8[:] f8[:] b1 !f8[::]")
@@ -94,7 +93,7 @@ class RiskSums:
         self.rows, self._pool, self._width, self._efron = rows, pool, width, efron
         self._limbs = self._digits = 2  # of the sums by time, and of the others
         self._tied, self.event_weights = (rows.sets.events > 1) & efron, rows.sets.events.astype(float)
-        self._at_once = min(max(_SUMS_AT_ONCE // len(self._tied), 1), width)
+        self._at_once = min(max(SUMS_AT_ONCE // len(self._tied), 1), width)
         if weighted:
             found = self._sums([block.weights for block in rows.blocks], slice(0, 1), rows.sets.events > 0)
             self.event_weights = found.ended[0]

@@ -79,10 +79,7 @@ class _Chains:
         width = 1 + sum(len(design.codings[at].present) - 1 if at in design.codings else 1 for at in places)
         if width > _MAX_FEATURES:
             raise LimitError(f"the imputation would have {width} terms, past the limit of {_MAX_FEATURES}")
-        if 8 * rows.own * (3 * width + count) > rows.pages.engine.memory_limit:
-            raise LimitError(
-                f"{rows.table.party}: imputing needs more memory than FEDERATED_MEMORY_LIMIT allows"
-            )
+        rows.table.require_memory(8 * rows.own * (3 * width + count), "imputing", "take fewer terms")
         personal = bool(rows.table.shard.person)
         pages = [*rows.map(_page_values, design.matrix, personal, kind=rows.keyed)]
         values = np.hstack([np.zeros((len(design.matrix.slots), 0)), *(own for own, _ in pages)])

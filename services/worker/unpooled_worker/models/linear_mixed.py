@@ -76,10 +76,8 @@ class _Profiled:
         )
         self.places = np.tril_indices(size) if random.correlated else np.diag_indices(size)
         width = len(gram) + size
-        if 24 * clusters.count * size * width > rows.pages.engine.memory_limit * len(
-            rows.table.agreed.parties
-        ):
-            raise LimitError("the groups need more memory than FEDERATED_MEMORY_LIMIT allows")
+        needed = 24 * clusters.count * size * width / len(rows.table.agreed.parties)
+        rows.table.require_memory(needed, "the model's groups", "take fewer terms")
         blocks = clusters.sums(
             rows, size * width, _products, design.matrix, self.centres, self.scales, effects, self.shifts
         )

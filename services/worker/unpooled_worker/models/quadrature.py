@@ -5,7 +5,6 @@ from decimal import Decimal
 
 import numpy as np
 
-from unpooled.protocol.errors import LimitError
 from unpooled_worker.aggregates.products import pooled_floats
 from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.pages import Page
@@ -38,10 +37,8 @@ class _Likelihood:
 
     def __init__(self, design: Design, start: Fit, scales: Floats, clusters: Clusters, points: int) -> None:
         rows, self._logistic = design.rows, start.family.link == "logit"
-        if 8 * rows.own * (3 * design.width + 16 + points) > rows.pages.engine.memory_limit:
-            raise LimitError(
-                f"{rows.table.party}: the model needs more memory than FEDERATED_MEMORY_LIMIT allows"
-            )
+        needed = 8 * rows.own * (3 * design.width + 16 + points)
+        rows.table.require_memory(needed, "the mixed model", "take fewer terms")
         parts, groups, self._size = [np.zeros((design.width + 2, 0))], [np.zeros(0, np.int64)], 0
         for part, codes, size in rows.map(
             _page_rows, design.matrix, clusters, start.centres, start.beta.astype(float) * ~start.free

@@ -16,6 +16,7 @@ from unpooled_worker.tables.row_keys import key_sum
 from unpooled_worker.tables.rows import Rows
 
 COUNT_STEP = 5
+_KINDS = float, bool, float, float, bool, bool  # of the fields below
 
 
 class RawFigures(NamedTuple):
@@ -48,10 +49,12 @@ class Tabulated:
         rows, shapes = self.rows, [np.shape(finding.values) for finding in findings]
         values, enough, errors, moves, rounded, moment = (
             np.concatenate(
-                [np.broadcast_to(own, shape).ravel() for own, shape in zip(field, shapes, strict=True)],
-                dtype=float,
+                [
+                    np.broadcast_to(np.asarray(own, kind), shape).ravel()
+                    for own, shape in zip(field, shapes, strict=True)
+                ],
             )
-            for field in zip(*findings, strict=True)
+            for field, kind in zip(zip(*findings, strict=True), _KINDS, strict=True)
         )
         columns: Integers = np.array([] if column is None else [column], np.int64)
         none = np.zeros(len(values), np.int64)
@@ -62,8 +65,8 @@ class Tabulated:
             counted=self.counts[0],
             profile=rows.profile(rows.values(columns), 2),
             profiled=columns,
-            columns=np.where(moment * len(columns), 0, -1)[None],
-            basis=lambda: Basis(none, none + (rounded > 0), np.zeros((2, len(values)))),
+            columns=np.where(moment & bool(len(columns)), 0, -1)[None],
+            basis=lambda: Basis(none, none + rounded, np.zeros((2, len(values)))),
             influence=lambda: (errors, moves),
             factors=[(slot_of(rows.slots, factor.column), factor.coder) for factor in factors],
         )

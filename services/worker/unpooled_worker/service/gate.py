@@ -343,7 +343,7 @@ class Gate:
     def _keep(self, run: _Run, met: _Met, name: str, packed: list[memoryview], released: bool) -> None:
         with keeping():
             if not (path := self._state.released_path(checksum := digest(*packed).hex())).exists():
-                write_whole(path, b"".join(packed))
+                write_whole(path, packed)
         if study := met.admitted.study:
             made = run.entry.get("prepared_in", met.pool.transcript[:12].hex())
             write(

@@ -278,7 +278,7 @@ def serve(settings: WorkerSettings) -> None:
             if task.done():
                 task.result()
 
-    run_service(main, settings.log_level)
+    run_service(main, settings.log_level, settings.memory_limit)
 
 
 def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:

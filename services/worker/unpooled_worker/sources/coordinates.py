@@ -75,7 +75,10 @@ def _read(job: Job, matrix: _Matrix, table: SparseTable) -> int:
     listed, bounds = 0, [0, 0]  # an empty first run, so that there always is one
     with ExitStack() as stack:
         try:
-            files = [stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in _Cells._fields]
+            files = [
+                stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=job.scratch))
+                for _ in _Cells._fields
+            ]
             for count, run in _sorted_runs(job, matrix, table):
                 listed += count
                 bounds.append(bounds[-1] + len(run.cells))

@@ -267,7 +267,7 @@ def _duckdb(session: _Reading) -> Iterator[list[Any]]:
     settings: dict[str, Any] = {
         "threads": job.threads,
         "memory_limit": f"{max(2**28, 256 * job.block_values)}B",
-        "temp_directory": session.stack.enter_context(tempfile.TemporaryDirectory()),  # not beside the file
+        "temp_directory": session.stack.enter_context(tempfile.TemporaryDirectory(dir=job.scratch)),
         "autoinstall_known_extensions": False,
         "python_enable_replacements": False,
     }

@@ -27,6 +27,7 @@ class Job:
     progress: Callable[[float], None]
     notes: dict[str, str]
     unit: str = "line"  # what the file's own tools call a record's position
+    scratch: Path | None = None  # for passing copies of the data; the system's own folder may be in memory
 
     def error(self, cause: str, line: int = 0, column: str = "", private: str = "") -> DataError:
         """`cause` and `column` leave the party. What is quoted from the file goes in `private`."""

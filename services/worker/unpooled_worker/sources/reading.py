@@ -42,6 +42,7 @@ def read(
     block_values: int,
     threads: int,
     progress: Callable[[float], None] = lambda share: None,
+    scratch: Path | None = None,
 ) -> Contents:
     """Stream the source to `emit` in row order, in blocks of about `block_values` cells or entries.
 
@@ -55,6 +56,6 @@ def read(
         def report(share: float, done: int = done) -> None:
             progress((done + min(share, 1.0)) / len(paths))
 
-        shard.add(Job(source, path, block_values, threads, report, notes))
+        shard.add(Job(source, path, block_values, threads, report, notes, scratch=scratch))
         report(1.0)
     return shard.finish(notes)

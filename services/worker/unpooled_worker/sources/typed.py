@@ -20,6 +20,7 @@ from .arrays import batch_of, from_times, strings, to_arrow
 from .dense import DenseTable
 from .extensions import PARQUET_INTERVAL, named, unwrapped
 from .job import Job, state
+from .parquet import parquet_batches
 
 _BATCH_VALUES = 2**18
 _LEAST_BATCH_ROWS = 128
@@ -44,12 +45,9 @@ def read_parquet(job: Job, table: DenseTable) -> None:
         intervals = {column.path for column in file.schema if column.converted_type == "INTERVAL"}
 
     def batches(kept: list[int]) -> Batches:
-        # A name picks a column only if no other has it.
-        wanted = [names[at] for at in kept] if len(set(names)) == len(names) else None
         done = 0
-        for batch in file.iter_batches(batch_rows(len(kept)), columns=wanted, use_threads=job.threads > 1):
+        for batch in parquet_batches(file, kept, batch_rows(len(kept)), job):
             done += batch.num_rows
-            batch = batch.select(kept if wanted is None else wanted)
             if intervals.intersection(batch.schema.names):
                 fields = [named(f, PARQUET_INTERVAL) if f.name in intervals else f for f in batch.schema]
                 batch = pa.RecordBatch.from_arrays(batch.columns, schema=pa.schema(fields))
@@ -64,10 +62,14 @@ def read_parquet(job: Job, table: DenseTable) -> None:
 class _SpillingFile(io.FileIO):
     """Arrow reads a batch whole, and its writer chose the size. A large one is mapped from a private copy."""
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.path)
+        self._scratch = job.scratch
+
     def read(self, size: int | None = -1, /) -> Any:
         if size is None or size <= _MAX_READ_BYTES:
             return super().read(size)
-        with tempfile.TemporaryFile() as copy:
+        with tempfile.TemporaryFile(dir=self._scratch) as copy:
             while part := super().read(min(2**20, size - copy.tell())):
                 copy.write(part)
             copy.flush()
@@ -89,7 +91,7 @@ def read_arrow(job: Job, table: DenseTable) -> None:
             raise EOFError("the stream has no end marker")
 
     with job.reading():
-        file = _SpillingFile(job.path)
+        file = _SpillingFile(job)
     with file:
         with job.reading():
             size, is_file = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), 6, 0) == b"ARROW1"

@@ -120,7 +120,9 @@ def harmonised(
         connection.execute("set file_search_path = ?", [str(source.folder)])
         for name, files in query.tables.items():
             own = stack.enter_context(scratch(folder))
-            fill = partial(read, files, block_values=page_values, threads=threads, progress=progress)
+            fill = partial(
+                read, files, block_values=page_values, threads=threads, progress=progress, scratch=folder
+            )
             write(own / MANIFEST, write_pages(own, threads, fill))
             shard = Shard.open(files, own, Engine(1))
             connection.register(f"{name}_pages", pages := _Pages(shard, len(inputs), lambda: progress(1)))

@@ -20,7 +20,9 @@ def build(
     progress: Callable[[float], None] = lambda _: None,
 ) -> Page:
     """Write the source's column pages, and return the manifest that would make them a shard."""
-    fill: Fill = partial(read, source, block_values=page_values, threads=threads, progress=progress)
+    fill: Fill = partial(
+        read, source, block_values=page_values, threads=threads, progress=progress, scratch=folder
+    )
     if source.query and not source.url:
         fill = partial(harmonised, source, folder, page_values, threads, progress)
     return write_pages(

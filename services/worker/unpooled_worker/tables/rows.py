@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from unpooled.protocol.errors import LimitError
 from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.summary import MISSING, Summary
 from unpooled_worker.aggregates.values import ColumnValues, SortedPages
@@ -163,11 +162,9 @@ class Rows:
 
     def read(self, columns: Sequence[tuple[int, Coder | None]]) -> Floats:
         """These columns in memory, each as it is or as its codes."""
-        if 24 * self.own * len(columns) > self.pages.engine.memory_limit:
-            raise LimitError(
-                f"{self.table.party}: this analysis holds {len(columns)} columns in memory, and they pass "
-                "FEDERATED_MEMORY_LIMIT; take fewer, or have it raised"
-            )
+        self.table.require_memory(
+            24 * self.own * len(columns), f"holding {len(columns)} columns", "take fewer"
+        )
         pages = self.map(_page_values, [(slot_of(self.slots, column), coder) for column, coder in columns])
         return np.hstack([np.zeros((len(columns), 0)), *pages])
 

@@ -22,6 +22,7 @@ from .schema import Columns
 from .spellings import case_clash
 
 _MAX_REMEMBERED = 32
+_ORDINARY_ANSWER_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,19 @@ class Table:
     def require_rows(self, what: str) -> None:
         if (split := self.agreed.split) != "rows":
             raise UsageError(f"{what} needs data that is split by rows, and this is split by {split}")
+
+    def require_memory(self, needed: float, what: str, advice: str) -> None:
+        """Before the work. The error has no size in it, since that would tell this party's."""
+        if needed > self.shard.pages.engine.memory_limit:
+            raise LimitError(
+                f"{self.party}: {what} would need more memory than FEDERATED_MEMORY_LIMIT allows; "
+                f"{advice}, or have the limit raised"
+            )
+
+    def require_answer_memory(self, needed: float, what: str, advice: str) -> None:
+        """A limit that was set low to make pages small still leaves room for an ordinary answer."""
+        if needed > _ORDINARY_ANSWER_BYTES:
+            self.require_memory(needed, what, advice)
 
     def require_open(self, columns: Integers) -> Integers:
         """For a result that mixes these columns, and so cannot leave one out."""

@@ -8,7 +8,7 @@ from unpooled_worker.findings import Release
 from unpooled_worker.tables.table import Table
 
 from .cross_validation import cross_validated
-from .growth import nodes_at_once
+from .growth import require_room
 from .plan import make_plan
 from .training import Training
 
@@ -16,7 +16,7 @@ from .training import Training
 def compute(request: Boost, table: Table, release: Release) -> Ensemble:
     plan = make_plan(request, table, release)
     request, earlier = plan.request, plan.earlier
-    nodes_at_once(request, plan, 2 * len(plan.features))  # refuses before a long search for cuts
+    require_room(request, plan)
     training, trials, best = (
         cross_validated(table, plan) if request.folds else (Training(request, table, plan).run(), [], 0)
     )

@@ -6,6 +6,7 @@ from unpooled.analyses.boost import Boost
 from unpooled.exact.pool import MaskedPool
 from unpooled.protocol.errors import LimitError
 from unpooled_worker.arrays import Integers
+from unpooled_worker.pages import Page
 
 from .constraints import Leeway
 from .forest import Forest
@@ -24,15 +25,44 @@ def _lanes(plan: Plan) -> int:
     return 3 if plan.least > 1 else 2
 
 
-def nodes_at_once(request: Boost, plan: Plan, cells: int) -> int:
+def _bytes_a_cell(request: Boost, plan: Plan) -> int:
     """Half the memory is for histograms. Each level above the nodes in hand holds two for each of them."""
-    needed = 2 * 8 * _lanes(plan) * cells * (2 * request.max_depth + _SPARE_HISTOGRAMS)
-    if needed > plan.memory:
-        raise LimitError(
-            f"histograms of at least {cells:,} bins need a FEDERATED_MEMORY_LIMIT of {needed // 10**6 + 1}MB"
-            " at every party; raise it, or lower max_bin, max_depth or the number of columns"
-        )
-    return plan.memory // needed
+    return 2 * 8 * _lanes(plan) * (2 * request.max_depth + _SPARE_HISTOGRAMS)
+
+
+def _too_many(request: Boost, plan: Plan, cells: int, extent: str) -> LimitError:
+    return LimitError(
+        f"histograms of {extent}{cells:,} bins need a FEDERATED_MEMORY_LIMIT of "
+        f"{cells * _bytes_a_cell(request, plan) // 10**6 + 1}MB at every party; "
+        "raise it, or lower max_bin, max_depth or the number of columns"
+    )
+
+
+def nodes_at_once(request: Boost, plan: Plan, cells: int) -> int:
+    if not (nodes := plan.memory // (cells * _bytes_a_cell(request, plan))):
+        raise _too_many(request, plan, cells, "")
+    return nodes
+
+
+def _page_bins(page: Page, slots: Integers, most: int) -> int:
+    """How many bins more than two the page's own quantiles would give the columns that fill it."""
+    runs = (
+        page.values[begin:end] for begin, end in zip(*page.bounds(slots), strict=True) if end - begin >= most
+    )
+    return sum(max(len(np.unique(np.sort(run)[:: -(-len(run) // most)])) - 2, 0) for run in runs)
+
+
+def require_room(request: Boost, plan: Plan) -> None:
+    """Before the long search for cuts, by this party's first page. The error tells nothing of that page."""
+    (rows, reading), width = plan.readings[0], len(plan.features)
+    room, most = (
+        plan.memory // _bytes_a_cell(request, plan),
+        min(request.max_bin, rows.count // (plan.least or 1)),
+    )
+    if width * (most + 2) > room:
+        pages = rows.map(_page_bins, reading.features.slots, max(most, 1))
+        if 2 * width > room or 2 * width + next(pages, 0) > room:
+            raise _too_many(request, plan, width * (most + 2), "up to ")
 
 
 class Growth:

@@ -1,0 +1,77 @@
+"""A Parquet file's rows in little memory, however wide the file and however long its texts."""
+
+import mmap
+import tempfile
+from collections.abc import Iterator
+from itertools import groupby, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+lazy import pyarrow.parquet
+
+from .job import Job
+
+_BATCH_BYTES = 2**22
+_SAMPLE_ROWS = 128
+_ROOM_A_VALUE = 64  # for the decoders: a quarter of the worker's memory
+_MAX_DECODER_BYTES = 2**22  # a dictionary and a page, each as stored and as decoded
+
+Batches = Iterator[pa.RecordBatch]
+
+
+def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: int, job: Job) -> Batches:
+    """Of the columns at `kept`, with up to so many rows each."""
+    schema = file.schema_arrow
+    names, threads = schema.names, job.threads > 1
+    unique = len(set(names)) == len(names)  # a name picks a column only if no other has it
+
+    def read(places: list[int], rows: int, groups: list[int] | None = None) -> Batches:
+        wanted = [names[at] for at in places] if unique else None
+        for batch in file.iter_batches(rows, groups, wanted, use_threads=threads):
+            yield batch.select(places if wanted is None else wanted)
+
+    room = max(job.block_values * _ROOM_A_VALUE, 2 * _MAX_DECODER_BYTES)
+    bands, sampled = _bands(file, kept, room) if unique else [kept], 1
+    for band in bands:
+        if texts := [at for at in band if not pa.types.is_primitive(schema.field(at).type)]:
+            sampled += sum(batch.nbytes for batch in islice(read(texts, _SAMPLE_ROWS), 1))
+    rows = min(rows, _SAMPLE_ROWS * max(_BATCH_BYTES // sampled, 1))
+    if len(bands) == 1:
+        yield from read(kept, rows)
+        return
+    for group in range(file.num_row_groups):
+        yield from _side_by_side([read(band, rows, [group]) for band in bands], job)
+
+
+def _bands(file: pyarrow.parquet.ParquetFile, kept: list[int], room: int) -> list[list[int]]:
+    """Runs of columns whose decoders fit the room together."""
+    names, sizes = file.schema_arrow.names, dict[str, int]()
+    if not file.num_row_groups:
+        return [kept]
+    largest = max(map(file.metadata.row_group, range(file.num_row_groups)), key=lambda its: its.num_rows)
+    for chunk in map(largest.column, range(largest.num_columns)):
+        sizes[chunk.path_in_schema] = min(2 * chunk.total_uncompressed_size, _MAX_DECODER_BYTES)
+    places = iter(np.cumsum([sizes.get(names[at], 0) for at in kept]) // room)
+    return [list(band) for _, band in groupby(kept, lambda _: next(places))] or [kept]
+
+
+def _side_by_side(bands: list[Batches], job: Job) -> Batches:
+    """Each band is decoded alone, into a private file that is then mapped."""
+    with tempfile.TemporaryFile(dir=job.scratch) as copy:
+        ends = [0]
+        for batches in bands:
+            if (first := next(batches, None)) is None:
+                return
+            with pa.ipc.new_stream(copy, first.schema) as stream:
+                stream.write(first)
+                for batch in batches:
+                    stream.write(batch)
+            ends.append(copy.tell())
+        copy.flush()
+        mapped = pa.py_buffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+    streams = (pa.ipc.open_stream(mapped[begin:end]) for begin, end in pairwise(ends))
+    for parts in zip(*streams, strict=True):
+        fields = [field for part in parts for field in part.schema]
+        yield pa.RecordBatch.from_arrays(
+            [its for part in parts for its in part.columns], schema=pa.schema(fields)
+        )
