@@ -101,7 +101,11 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
     "boost on 200 columns": (lambda: numbers(30_000, 200), lambda data: data.boost("y", trees=3)),
     "evaluate on 900,000 rows": (
         lambda: numbers(300_000, 3),
-        lambda data: data.evaluate(data.glm(f"y ~ {terms(3)}", family="binomial")),
+        lambda data: data.evaluate(score="u", outcome="y"),
+    ),
+    "evaluate on 300,000 rows": (
+        lambda: numbers(100_000, 3),
+        lambda data: data.evaluate(score="u", outcome="y"),
     ),
     "a view of 3,000,000 rows": (
         lambda: numbers(1_000_000, 5),

@@ -4,11 +4,8 @@ import numpy as np
 
 from unpooled.exact.pool import Pool
 from unpooled_worker.arrays import Floats, Integers
-from unpooled_worker.hashing import hashed
 
 from .tally import item_bits, unordered_tally
-
-_VALUES_AT_ONCE = 1 << 20
 
 
 def distinct_items(
@@ -18,14 +15,7 @@ def distinct_items(
     bits = item_bits(rows)
     shifts = np.arange(0, 64, bits, dtype=np.uint64)[:, None, None]
     pieces = words.view(np.uint64) >> shifts & (1 << bits) - 1
-    items, rounds = np.vstack([codes.view(np.uint64), *pieces]), 1 + total // _VALUES_AT_ONCE
-    turns = hashed(codes, *words) % rounds
-    found = np.hstack(
-        [
-            unordered_tally(pool, items[:, turns == turn], counts[turns == turn], total // rounds, bits)
-            for turn in range(rounds)
-        ]
-    )
+    found = unordered_tally(pool, np.vstack([codes.view(np.uint64), *pieces]), counts, total, bits)
     whole = (found[2:].reshape(len(shifts), len(words), -1) << shifts).sum(axis=0)
     return found[1].view(np.int64), whole.view(np.int64), found[0].view(np.int64)
 

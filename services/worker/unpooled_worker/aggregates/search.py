@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.exact.pool import Pool
-from unpooled_worker.arrays import Floats, Integers, starts_of
+from unpooled_worker.arrays import Floats, Integers
 
 from .sorted_scan import NARROW_BITS, count_digits, flipped, rest_of_lone
 
@@ -74,10 +74,13 @@ def search(
         counts, rests = np.split(pool.sum(np.append(own, rests.view(own.dtype))), [own.size])
         firsts[lone] += rests.view(np.int64)
 
-        before, starts = starts_of(counts), (np.cumsum(new) - 1) << width
-        places = left[live] + before[starts]
-        cells = before.searchsorted(places, "right") - 1
-        left[live], equal[live] = places - before[cells], counts[cells]
+        # A bisection in each run's running counts, which are no wider than the counts.
+        running = counts.reshape(own.shape).cumsum(axis=1, dtype=own.dtype).ravel()
+        cells = starts = (np.cumsum(new) - 1) << width
+        for bit in reversed(range(width)):
+            cells = cells + ((running[cells + (1 << bit) - 1] <= left[live]) << bit)
+        equal[live] = counts[cells]
+        left[live] -= running[cells].astype(np.int64) - equal[live]
         firsts[live] += (cells - starts) << shift
         alone = (equal[live] == 1) & (not discreet)
         live, lone = live[~alone], live[alone]

@@ -24,6 +24,7 @@ from unpooled_worker.tables.coding import Coder, Factor, stated_factors
 from unpooled_worker.tables.table import Table
 
 _STEPS, _TINY = 1000, np.finfo(float).eps
+_BYTES_A_ROW, _BYTES_A_SCORE = 300, 90  # of this party's, and of every party's
 _UNEVEN = 0.4  # in standard errors: a person moves a mean so far if about ten make up its spread
 
 
@@ -53,6 +54,11 @@ class _Evaluation:
         if request.score and table.columns.text[score]:
             raise UsageError(f"score: {request.score!r} holds text")
         scored = Scored(table, [column, score, table.column_of(by) if by else -1])
+        self._exactly = self._kind == "binary" and table.limits.step_people <= 1
+        needed = (
+            _BYTES_A_ROW + _BYTES_A_SCORE * self._exactly * len(table.agreed.parties)
+        ) * scored.every.own
+        table.require_answer_memory(needed, "the evaluation", "take fewer rows")
         predicted = scored.predicted(model) if model else scored.every.read([(score, None)])
         (y,) = scored.computed(sql) if sql else scored.every.read([(column, coder)])
         known = y < coder.size - 1 if coder else y == y
@@ -171,7 +177,7 @@ class _Evaluation:
 
     def reply(self) -> Evaluated:
         binary, least, by = self._kind == "binary", self._least, bool(self._request.by)
-        exactly = binary and self._table.limits.step_people <= 1
+        exactly = self._exactly
         losses, (steps, bands), confusion, people, order = self._table.pool.together(
             self._losses, self._bands, self._confusion, self._people, self._exact_order if exactly else list
         )
