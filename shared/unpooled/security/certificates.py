@@ -232,6 +232,9 @@ class Authority:
     def _key_id(self) -> x509.AuthorityKeyIdentifier:
         return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
 
+    def signature(self, data: bytes) -> bytes:
+        return self._key.sign(data, ec.ECDSA(SHA256()))
+
     def entries(self) -> list[Entry]:
         """Every certificate issued, oldest first."""
         with reading(self.folder / REGISTER, "an authority's register of version 1") as text:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from pydantic import BaseModel
 
@@ -45,6 +47,10 @@ class Enrolment(BaseModel):
     certificate: str
     authority: str
     revoked: str
+    signature: str = ""  # the authority's, in hexadecimal
+
+    def signed_part(self) -> bytes:
+        return b"unpooled enrolment 1\n" + self.model_dump_json(exclude={"signature"}).encode()
 
 
 def enrol(
@@ -73,6 +79,7 @@ def enrol(
             authority=(authority.folder / ROOT).read_text(),
             revoked=(authority.folder / CRL).read_text(),
         )
+        reply.signature = authority.signature(reply.signed_part()).hex()
         written.append((entry, out / f"{entry.member.name}.reply"))
         store(written[-1][1], reply.model_dump_json(indent=2).encode())
     return written
@@ -102,35 +109,33 @@ def _signed(authority: Authority, applicant: Applicant, tracker: Address, days: 
 
 
 def accept(folder: Path, reply_path: Path, expected: str) -> Member:
-    """Put a reply's files and the settings beside the key, if its authority has the `expected`
-    fingerprint.
-    """
+    """Put a reply's files and the settings beside the key, if the `expected` authority signed it."""
     with reading(folder / KEY, "an unencrypted key") as text:
         key = load_pem_private_key(text, None).public_key()
     with reading(reply_path, "a whole reply from unpooled certs enrol") as text:
         reply = Enrolment.model_validate_json(text.decode("utf-8-sig"))
-        # Only one root: a second would be trusted with no fingerprint compared.
-        (root,) = x509.load_pem_x509_certificates(reply.authority.encode())
+        signer = x509.load_pem_x509_certificate(reply.authority.encode()).public_key()
         certificate = x509.load_pem_x509_certificate(reply.certificate.encode())
         revoked = x509.load_pem_x509_crl(reply.revoked.encode())
         tracker = parse_address(reply.tracker)
-    if _digits(fingerprint(root.public_key())) != _digits(expected):
+    if _digits(fingerprint(signer)) != _digits(expected) or not isinstance(signer, ec.EllipticCurvePublicKey):
         raise AccessError(
             f"{reply_path} is not from the authority with the fingerprint {expected}: ask its keeper "
             "to read the fingerprint out again, and to send the file anew"
         )
-    member = Member.claimed_by(certificate.subject)
+    try:
+        signer.verify(bytes.fromhex(reply.signature), reply.signed_part(), ec.ECDSA(SHA256()))
+    except InvalidSignature, ValueError:
+        raise AccessError(
+            f"{reply_path} was altered after its authority signed it: ask for it anew"
+        ) from None
+    member = Trust(reply.authority.encode(), None).member(certificate.public_bytes(Encoding.DER))
     if certificate.public_key() != key:
         raise UsageError(f"{reply_path} is for {member}, whose key is not {folder / KEY}")
-    if Trust(reply.authority.encode(), None).member(
-        certificate.public_bytes(Encoding.DER)
-    ) != member or not _is_from(root, revoked):
-        raise AccessError(f"the certificate or the revocation list in {reply_path} is not its authority's")
     files = {ROOT: reply.authority, CRL: reply.revoked, CERTIFICATE: reply.certificate}
     with suppress(OSError, ValueError):  # a list only grows, and an old reply must not undo a revocation
-        if _is_from(root, held := x509.load_pem_x509_crl((folder / CRL).read_bytes())) and len(held) > len(
-            revoked
-        ):
+        held = x509.load_pem_x509_crl((folder / CRL).read_bytes())
+        if held.is_signature_valid(signer) and len(held) > len(revoked):
             del files[CRL]
     for name, pem in files.items():
         store(folder / name, pem.encode())
@@ -149,10 +154,6 @@ def accept(folder: Path, reply_path: Path, expected: str) -> Member:
         )
     store(folder / ENV, text)
     return member
-
-
-def _is_from(root: x509.Certificate, crl: x509.CertificateRevocationList) -> bool:
-    return isinstance(key := root.public_key(), ec.EllipticCurvePublicKey) and crl.is_signature_valid(key)
 
 
 def _digits(text: str) -> str:
