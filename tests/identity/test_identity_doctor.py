@@ -87,7 +87,7 @@ async def test_tls(federation, tmp_path):
     federation.files["foreign"] = certificates.trial(tmp_path / "foreign", ["north"])["north"]
     await fails(federation, "foreign", "TLS", "FEDERATED_SERVER_CERT_PATH")
     federation.revoke("tracker", tell=["south"])
-    await fails(federation, "south", "TLS", "'tracker' is revoked")
+    await fails(federation, "south", "TLS", "the tracker is revoked")
     federation.pose_as_tracker("north")
     await federation.start()
     await fails(federation, "north", "TLS", "refused")

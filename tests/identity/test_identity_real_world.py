@@ -15,16 +15,23 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509 import ExtendedKeyUsageOID
-from identity_helpers import PEM, Federation, command
+from identity_helpers import PEM, Federation
+from study_helpers import approved
 
 from cluster import cluster
+from unpooled import Study
 from unpooled.cli.certs import certs
-from unpooled.protocol.errors import AccessError, LinkError, SettingsError, UsageError
+from unpooled.protocol.errors import AccessError, FinalRefusal, LinkError, SettingsError, UsageError
 from unpooled.security import certificates
 from unpooled.security.identity import Credentials, Trust
 from unpooled.settings import ClientSettings
+from unpooled.study.results import verify
+from unpooled_tracker.access import Access
 from unpooled_tracker.probe import probe
 from unpooled_tracker.settings import TrackerSettings
+from unpooled_worker.cli.pulse import pulse
+from unpooled_worker.service.settings import WorkerSettings
+from unpooled_worker.service.worker import worker
 
 DER = serialization.Encoding.DER
 NOW = datetime.now(UTC)
@@ -90,16 +97,31 @@ def saved(folder, organisation):
     return {name: certificates.member_settings(folder / name) for name in members}
 
 
-async def test_an_organisations_authority_serves_a_federation(organisation, monkeypatch):
+async def test_an_organisations_authority_serves_a_federation(organisation, monkeypatch, tmp_path):
     monkeypatch.setattr("cluster.trial", lambda folder, _: saved(folder, organisation))
     table = np.random.default_rng(0).normal(size=(90, 2))
     async with cluster(np.split(table, 3), tls=True) as running:
         assert (await running.data.describe()).columns["c1"]["mean"] == pytest.approx(table[:, 0].mean())
+        study = Study("Rows", "To verify")
+        study.analysis("rows", "count", "data")
+        await approved(running, study)
+        (await running.federation.studies.run(study)).save(tmp_path)
+        root, issuing, _ = organisation
+        assert verify(tmp_path, root.pem + issuing.pem)[1]
+        with pytest.raises(AccessError, match=r"^the results cannot be checked.*CN=Issuing.*intermediate"):
+            verify(tmp_path, root.pem)
         own = TrackerSettings.load(server_address=running.address, world_size=3, **running.members["tracker"])
         await probe(own)
         await running.tracker.aclose()
         with pytest.raises(LinkError, match="not serving"):
             await probe(own)
+
+
+def test_a_tracker_does_not_start_with_only_the_roots_list(organisation, tmp_path):
+    files = saved(tmp_path, organisation)["tracker"]
+    (tmp_path / "tracker/revoked.pem").write_bytes(organisation[0].revoking().public_bytes(DER))
+    with pytest.raises(SettingsError, match="no list from 'CN=Issuing"):
+        Access(TrackerSettings.load(server_address="127.0.0.1:0", world_size=3, **files))
 
 
 def test_a_missing_intermediate_is_named(organisation, tmp_path):
@@ -129,7 +151,9 @@ def test_a_list_revokes_only_its_issuers_numbers_and_expires(organisation, tmp_p
         return [name for name, member in members.items() if trust.is_revoked(member.der)]
 
     assert revoked(root.revoking(3), issuing.revoking(2)) == ["analyst"]
-    assert revoked(root.revoking(2)) == list(members)
+    assert revoked(root.revoking(2), issuing.revoking()) == list(members)
+    with pytest.raises(SettingsError, match="no list from 'CN=Issuing"):
+        revoked(root.revoking())
     with pytest.raises(SettingsError, match="expired on"):
         revoked(root.revoking(), issuing.revoking(days=-1))
     with pytest.raises(SettingsError, match="no usable"):
@@ -157,11 +181,12 @@ async def test_enrolment_takes_one_file_each_way(tmp_path, monkeypatch, capsys):
         run("accept", "north", "replies/north.reply", "--fingerprint", keys[0])
     with pytest.raises(UsageError, match="is for party 'south'"):
         run("accept", "north", "replies/south.reply", "--fingerprint", told)
-    doubled = json.loads((tmp_path / "replies/north.reply").read_text())
-    doubled["authority"] += (tmp_path / "trial/authority/authority.pem").read_text()
-    (tmp_path / "doubled").write_text(json.dumps(doubled))
-    with pytest.raises(UsageError, match="not a whole reply"):
-        run("accept", "north", "doubled", "--fingerprint", told)
+    reply = json.loads((tmp_path / "replies/north.reply").read_text())
+    doubled = reply["authority"] + (tmp_path / "trial/authority/authority.pem").read_text()
+    for change in ({"tracker": "127.0.0.1:1"}, {"world_size": 1}, {"authority": doubled}):
+        (tmp_path / "altered").write_text(json.dumps(reply | change))
+        with pytest.raises(AccessError, match="was altered"):
+            run("accept", "north", "altered", "--fingerprint", told)
     assert sorted(path.name for path in (tmp_path / "north").iterdir()) == ["key.pem", "request.pem"]
 
     for name in names:
@@ -191,18 +216,46 @@ async def test_enrolment_takes_one_file_each_way(tmp_path, monkeypatch, capsys):
         assert [party.name for party in (await federation.status("analyst")).parties] == [None, "south"]
 
 
-async def test_a_refused_proxy_login_is_sent_once(tmp_path):
-    (tmp_path / "a.csv").write_text("x\n1\n")
+def north(federation, **more):
+    (data := federation.folder / "a.csv").write_text("x\n1\n")
+    own = {"data": f"a={data}", "audit_path": federation.folder / "log", "retry": None}
+    return worker(WorkerSettings.load(**federation.settings("north", **own | more)))
+
+
+async def test_a_refused_proxy_login_is_sent_once_and_a_supervised_worker_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr("unpooled_worker.service.heartbeat.BEAT_SECONDS", 0.01)
     async with Federation(tmp_path / "trial") as federation:
         await federation.start()
         proxy, asked = await federation.proxy(login="right")
-        settings = federation.files["north"] | {
-            "server_address": federation.address,
-            "proxy": f"http://north:wrong@{proxy}",
-            "data": f"a={tmp_path}/a.csv",
-        }
-        code, said = await command("worker", settings=settings, cwd=tmp_path)
-        assert code and "407" in said and "wrong" not in said and len(asked) == 1
+        login, file = f"http://north:wrong@{proxy}", tmp_path / "pulse"
+        async with north(federation, proxy=login) as (_, task):
+            with pytest.raises(AccessError, match="407"):
+                await task
+        assert len(asked) == 1
+        async with north(federation, proxy=login, pulse_path=file) as (_, task), asyncio.timeout(10):
+            while "407" not in file.read_text():
+                assert not (await asyncio.wait([task], timeout=0.01))[0]
+            pulse(file)
+            with pytest.raises(LinkError, match=r"until it is restarted.*407"):
+                pulse(file, enlisted=True)
+            assert not task.done() and "wrong" not in file.read_text()
+        assert len(asked) == 2
+
+
+async def test_a_worker_ends_when_it_is_revoked_but_not_when_its_tracker_is(tmp_path):
+    async with Federation(tmp_path / "trial") as federation, asyncio.timeout(10):
+        await federation.start()
+        async with north(federation) as (serving, task):
+            while not serving._presence:
+                await federation.status("analyst")
+            federation.revoke("north")
+            serving._presence.pipe.connection.abort()  # as the tracker would, two seconds later
+            with pytest.raises(FinalRefusal, match="'north' is revoked"):
+                await task
+        federation.revoke("tracker", tell=["south"])
+        with pytest.raises(AccessError, match="is revoked") as refused:
+            await federation.dial("south")
+        assert not isinstance(refused.value, FinalRefusal)
 
 
 async def test_a_dead_address_does_not_hide_a_working_one(tmp_path, monkeypatch):

@@ -135,7 +135,7 @@ async def test_a_member_named_like_the_host_cannot_pose_as_the_tracker(federatio
 async def test_a_client_refuses_a_revoked_tracker(federation):
     await federation.start()
     federation.revoke("tracker", tell=["north"])
-    with pytest.raises(AccessError, match="'tracker' is revoked"):
+    with pytest.raises(AccessError, match="the tracker is revoked"):
         await federation.dial("north")
 
 

@@ -1,9 +1,12 @@
 """What each certificate may do at the tracker. Without TLS there are no names to check."""
 
+lazy from cryptography.hazmat.primitives.serialization import Encoding
+
 from unpooled.protocol.errors import AccessError, MembershipError, SettingsError
 from unpooled.protocol.messages import PROTOCOL
 from unpooled.transport.http2 import Connection
 from unpooled_tracker.settings import TrackerSettings
+lazy from unpooled.security.certificates import read_certificate
 lazy from unpooled.security.identity import Member, Trust
 
 
@@ -11,8 +14,10 @@ class Access:
     def __init__(self, settings: TrackerSettings) -> None:
         self._world_size = settings.world_size
         self._trust = None
-        if settings.client_cert_path:
+        if settings.client_cert_path and settings.server_cert_path:
             self._trust = Trust(settings.client_cert_path, settings.crl_path)
+            # Fails now, and not at the first call, if the list is not from the authority that issues.
+            self._trust.is_revoked(read_certificate(settings.server_cert_path).public_bytes(Encoding.DER))
 
     def member(self, connection: Connection) -> Member | None:
         try:

@@ -70,14 +70,16 @@ async def _drop_revoked(server: Server, access: Access) -> None:
     """A certificate can be revoked, or expire, while its connection is open."""
     while True:
         await asyncio.sleep(_RECHECK_SECONDS)
+        faults = set()
         for connection in list(server.connections):
             try:
                 access.member(connection)
             except AccessError as error:
                 connection.abort(str(error))
-            except SettingsError as error:  # new calls are refused until the list is readable again
-                log("cannot check revocations", logging.ERROR, error=error)
-                break
+            except SettingsError as error:  # new calls are refused until the list is usable again
+                faults.add(str(error))
+        for fault in faults:
+            log("cannot check revocations", logging.ERROR, error=fault)
 
 
 def serve(settings: TrackerSettings, listening: Callable[[Address], object] = lambda _: None) -> None:

@@ -69,6 +69,14 @@ class AccessError(UnpooledError):
     """A certificate, role or signature does not allow this."""
 
 
+class FinalRefusal(AccessError):
+    """Trying again cannot help, as when a certificate is revoked, and may lock an account at a proxy."""
+
+
+class UnknownIssuer(AccessError):
+    """No authority in the trust root issued a certificate, so what it signed is neither true nor false."""
+
+
 class MembershipError(UnpooledError):
     """A rank, name or world size conflicts with the tracker's."""
 

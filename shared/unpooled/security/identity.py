@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509.oid import NameOID
 from pydantic import TypeAdapter
 
-from unpooled.protocol.errors import AccessError, SettingsError, UsageError
+from unpooled.protocol.errors import AccessError, FinalRefusal, SettingsError, UnknownIssuer, UsageError
 from unpooled.protocol.messages import Name, Signed
 from unpooled.settings import ClientSettings
 
@@ -90,9 +90,10 @@ class Trust:
         self.authorities = ours or [*filter(_signs_certificates, roots)]
         self._crl_path, self._crl_text = crl_path, b""
         self._due: datetime | None = None
-        self._serials: frozenset[tuple[x509.Name, int]] = frozenset()  # each with its issuer
+        self._serials: dict[x509.Name, set[int]] = {}  # the revoked, by their issuer
+        self._listed: set[x509.Name] = set()  # the authorities that have a list in the file
         self._read = lru_cache(4096)(self._read_once)
-        self._revoked()
+        self._refresh()
 
     def _issuer(self, certificate: x509.Certificate) -> x509.Certificate | None:
         for authority in self.authorities:
@@ -101,16 +102,16 @@ class Trust:
                 return authority
         return None
 
-    def _read_once(self, der: bytes) -> tuple[x509.Certificate, Member, set[tuple[x509.Name, int]]]:
-        """With the serial numbers whose revocation ends it: its own and those of the authorities above it."""
+    def _read_once(self, der: bytes) -> tuple[x509.Certificate, Member, list[tuple[x509.Name, int]]]:
+        """With the serial numbers whose revocation ends it: its own, then those of the authorities above."""
         chain = [x509.load_der_x509_certificate(der)]
         while (issuer := self._issuer(chain[-1])) and issuer not in chain:
             chain.append(issuer)
         claimed = Member.claimed_by(chain[0].subject)
-        serials = {(link.issuer, link.serial_number) for link in chain}
+        serials = [(link.issuer, link.serial_number) for link in chain]
         return chain[0], claimed if chain[1:] else Member(claimed.name), serials
 
-    def _revoked(self) -> frozenset[tuple[x509.Name, int]]:
+    def _refresh(self) -> None:
         try:
             if self._crl_path and ((text := self._crl_path.read_bytes()) != self._crl_text or not text):
                 lists = _revocation_lists(text)
@@ -119,7 +120,9 @@ class Trust:
                     if not any(crl.is_signature_valid(cast(ec.EllipticCurvePublicKey, key)) for key in keys):
                         raise ValueError(f"the federation's authority did not sign it; {_WHO_COUNTS}")
                 # Revocation is final, so an older list that is copied in by mistake undoes nothing.
-                self._serials |= {(crl.issuer, entry.serial_number) for crl in lists for entry in crl}
+                for crl in lists:
+                    self._serials.setdefault(crl.issuer, set()).update(entry.serial_number for entry in crl)
+                self._listed = {crl.issuer for crl in lists}
                 self._due = min(filter(None, (crl.next_update_utc for crl in lists)), default=None)
                 self._crl_text = text
             if self._due and self._due < datetime.now(UTC):
@@ -127,10 +130,18 @@ class Trust:
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise SettingsError(f"FEDERATED_CRL_PATH: no usable revocation list ({reason})") from None
-        return self._serials
 
     def is_revoked(self, der: bytes) -> bool:
-        return not self._read(der)[2].isdisjoint(self._revoked())
+        self._refresh()
+        certificate, _, serials = self._read(der)
+        if any(serial in self._serials.get(issuer, ()) for issuer, serial in serials):
+            return True
+        if self._crl_path and serials[1:] and certificate.issuer not in self._listed:
+            raise SettingsError(
+                f"FEDERATED_CRL_PATH: it has no list from {certificate.issuer.rfc4514_string()!r}, "
+                "and only the authority that issues a certificate can revoke it"
+            )
+        return False
 
     def member(self, der: bytes, at: datetime | None = None) -> Member:
         certificate, member, _ = self._read(der)
@@ -141,7 +152,7 @@ class Trust:
         ):
             raise AccessError(f"the certificate of {member.name!r} has expired, or is not valid yet")
         if self.is_revoked(der):
-            raise AccessError(f"the certificate of {member.name!r} is revoked")
+            raise FinalRefusal(f"the certificate of {member.name!r} is revoked")
         if member.role in ("party", "analyst"):
             check_name(member.name)
         if member.role == "party" and member.rank is None:
@@ -152,10 +163,15 @@ class Trust:
         if signed.certificate is None or signed.signature is None:
             raise AccessError(f"{what} is not signed")
         try:
-            key = self._read(signed.certificate)[0].public_key()
-            member = self.member(signed.certificate, at)
+            certificate, _, serials = self._read(signed.certificate)
+            key, member = certificate.public_key(), self.member(signed.certificate, at)
+            if not serials[1:]:
+                raise UnknownIssuer(
+                    f"{what} is signed by a certificate that the authority did not issue. If its issuer "
+                    f"{certificate.issuer.rfc4514_string()!r} is the federation's, {_WHO_COUNTS}"
+                )
             if member.role is None or not isinstance(key, ec.EllipticCurvePublicKey | rsa.RSAPublicKey):
-                raise AccessError(f"{what} is signed by a certificate that the authority did not issue")
+                raise AccessError(f"{what} is signed by a certificate with no role, or an unusable key")
             if isinstance(key, rsa.RSAPublicKey):
                 key.verify(signed.signature, _DOMAIN + signed.text.encode(), *_RSA)
             else:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from unpooled.analyses.table1 import Table1
 from unpooled.analyses.trained import Trained
-from unpooled.protocol.errors import AccessError, UsageError, explain
+from unpooled.protocol.errors import AccessError, UnknownIssuer, UsageError, explain
 from unpooled.protocol.messages import Model
 from unpooled.protocol.requests import Question
 from unpooled.protocol.studies import Proposal
@@ -167,6 +167,8 @@ def verify(folder: Path, authority: bytes | None) -> tuple[StudyResults, Trust |
         try:
             question = Question.model_validate_json(answer.question)
             check_answer(answer, trust, datetime.fromtimestamp(question.time).astimezone())
+        except UnknownIssuer as error:
+            raise UnknownIssuer(f"the results cannot be checked: {error}") from None
         except (AccessError, ValueError) as error:
             raise AccessError(f"the answer of {name!r} is not what the parties signed: {error}") from None
         if (question.study, question.analysis, sorted(answer.parties)) != (

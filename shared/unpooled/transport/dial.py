@@ -12,7 +12,7 @@ lazy import urllib.request
 
 from aiohappyeyeballs import start_connection
 
-from unpooled.protocol.errors import AccessError, LinkError, SettingsError
+from unpooled.protocol.errors import AccessError, FinalRefusal, LinkError, SettingsError
 from unpooled.runtime import log
 from unpooled.settings import ABSENT_SECONDS, Address, ClientSettings
 from unpooled.transport import tls
@@ -50,10 +50,6 @@ def proxy_for(settings: ClientSettings) -> SplitResult | None:
     return None if distant and settings.server_address.is_loopback else proxy
 
 
-class ProxyRefusal(AccessError):
-    """Final, since a wrong password that is sent again and again locks the account."""
-
-
 async def _connected(host: str, port: int) -> socket.socket:
     """Tries a name's addresses side by side, so that a dead one does not use up the attempt."""
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -79,7 +75,7 @@ async def reach(target: Address, proxy: SplitResult | None) -> socket.socket:
             reply += byte
         code, said = reply.split()[1:2], f"the proxy answered {reply.partition(bytes([13]))[0][:80]!r}"
         if code == [b"407"]:
-            raise ProxyRefusal(f"{said}: check the login in FEDERATED_PROXY or HTTPS_PROXY")
+            raise FinalRefusal(f"{said}: check the login in FEDERATED_PROXY or HTTPS_PROXY")
         if code != [b"200"]:
             raise ConnectionError(said)
         return line.dup()
@@ -115,7 +111,9 @@ async def dial_once(settings: ClientSettings, context: ssl.SSLContext | None) ->
             # A tracker that refuses our certificate hangs up only after the handshake.
             answered = await connection.alive()
             if settings.crl_path and settings.server_cert_path and connection.certificate:
-                Trust(settings.server_cert_path, settings.crl_path).member(connection.certificate)
+                trust = Trust(settings.server_cert_path, settings.crl_path)
+                if trust.is_revoked(connection.certificate):  # not final: it may get a new one
+                    raise AccessError("the certificate of the tracker is revoked")
         except BaseException:
             connection.abort()
             raise

@@ -16,14 +16,21 @@ from prometheus_client import CollectorRegistry, Gauge
 from unpooled.analyses.summaries import Summaries
 from unpooled.compiled import KERNELS
 from unpooled.exact.pool import Offer
-from unpooled.protocol.errors import DeadlineError, LinkError, MembershipError, SettingsError, UnpooledError
+from unpooled.protocol.errors import (
+    DeadlineError,
+    FinalRefusal,
+    LinkError,
+    MembershipError,
+    SettingsError,
+    UnpooledError,
+)
 from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome, heads
 from unpooled.protocol.requests import Question
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, log_as_json, run_service
 from unpooled.security.envelopes import Statement
 from unpooled.security.identity import Credentials
 from unpooled.transport.collectives import BlockingGroup
-from unpooled.transport.dial import ProxyRefusal, backoff, dial
+from unpooled.transport.dial import backoff, dial
 from unpooled.transport.link import Link
 from unpooled_worker.disclosure.keeper import PartyTerms
 from unpooled_worker.disclosure.state import PartyState, secret_at, write_whole
@@ -124,7 +131,7 @@ class Worker:
         return self._gate
 
     async def run(self) -> None:
-        """Returns once drained. Raises what waiting cannot fix, before the tracker has ever accepted it."""
+        """Returns once drained. Raises a final refusal, or any other before it is first accepted."""
         tasks = [
             asyncio.create_task(t)
             for t in (
@@ -148,10 +155,16 @@ class Worker:
             try:
                 await self._connect_and_serve()
                 pauses = backoff()
+            except FinalRefusal as error:
+                if not self._settings.pulse_path:
+                    raise
+                # What watches the pulse would restart a worker that exits, and so try again and again.
+                self._state = f"not dialling until it is restarted: {error}"
+                log("stopped dialling", logging.ERROR, error=error)
+                await asyncio.Event().wait()
             except UnpooledError as error:
                 passing = isinstance(error, LinkError | DeadlineError)
-                waits = self._accepted or (passing and self._settings.retry is None)
-                if isinstance(error, ProxyRefusal) or not waits:
+                if not (self._accepted or (passing and self._settings.retry is None)):
                     raise
                 self._state = f"not enlisted: {error}"
                 log("cannot enlist", logging.WARNING if passing else logging.ERROR, error=error)
