@@ -11,6 +11,7 @@ import pytest
 
 from cluster import TRUSTING, cluster, saved
 from unpooled import UnpooledError
+from unpooled_worker.storage import page_files
 
 ASKS = {
     "groups": lambda data: data.describe(by="g"),
@@ -53,3 +54,14 @@ async def test_a_deleted_cache_is_made_anew():
             for folder in {settings.cache_dir for settings in running.settings}:
                 await asyncio.to_thread(shutil.rmtree, folder)
             assert (await ask(running.data)).to_dict() == before
+
+
+async def test_a_view_outlives_its_cache_and_deleted_pages_give_their_space_back():
+    async with cluster([table(0)]) as running:
+        cache = running.settings[0].cache_dir
+        await running.data.describe()
+        await asyncio.to_thread(shutil.rmtree, cache)
+        await running.data.schema()
+        assert all(path.exists() for path in list(page_files._mapped) if path.is_relative_to(cache))
+        next(cache.rglob("column*.000000")).unlink()
+        assert (await running.data.filter("x > 0").schema()).rows == (table(0).x > 0).sum()

@@ -33,7 +33,7 @@ from unpooled_worker.sources.writers import is_being_written, wait_out_pause
 from .checkpoints import PREFIX
 from .engine import Engine, outcome
 from .loading import build
-from .page_files import Damaged, fetch, forget, stamp, write
+from .page_files import Damaged, fetch, forget, forget_deleted, stamp, write
 from .scratch import sweep
 from .shard import MANIFEST, Shard, storing
 
@@ -98,9 +98,15 @@ class CachedSource:
                     self._new_snapshot()
         state = self._state()
         with self._lock:
-            if self._latest is None or self._latest[0] != state or _worth_retrying(self._latest[1]):
+            if self._latest is None or self._latest[0] != state or self._is_lost(self._latest[1]):
                 self._latest = state, self._loader.submit(self._load)
             return self._latest[1]
+
+    def _is_lost(self, loading: Future[Shard]) -> bool:
+        """It failed for a passing cause, or the cache was deleted. For a database, that is a new state."""
+        if self.source.url or not loading.done() or loading.exception():
+            return _worth_retrying(loading)
+        return not os.path.exists(loading.result().pages.folder / MANIFEST)
 
     def current(self, watch: Watch) -> Shard:
         """Whoever holds the shard sees this one version of the data."""
@@ -172,6 +178,7 @@ class CachedSource:
         return max(0, min(tick, changed / 1e9 + tick - time.time()))
 
     def _load(self) -> Shard:
+        forget_deleted()  # or a cache that was deleted to make room would still fill the disk
         for attempt in range(_ATTEMPTS):
             folder = self._home / self._state()
             with storing(), self._exclusive():

@@ -102,9 +102,9 @@ def forget(folder: Path) -> None:
 
 
 def forget_deleted() -> None:
-    for folder in {path.parent for path in list(_mapped)}:
-        if not folder.exists():
-            forget(folder)
+    for path in list(_mapped):
+        if not path.exists():
+            _mapped.pop(path, None)
 
 
 def path_of(kind: Kind, folder: Path, number: int) -> Path:

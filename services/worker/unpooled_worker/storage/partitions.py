@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,8 @@ def results(
     sql: str, shards: dict[str, Shard], inputs: dict[str, Input], folder: Path, watch: Watch
 ) -> Iterator[pa.Table]:
     """In the order of the people's numbers. The partitions run side by side, each on one thread."""
+    for shard in shards.values():  # this mends a damaged page, which a partition cannot do
+        list(shard.pages.map(COLUMNS, attrgetter("rows"), watch=watch, light=True))
     first = next(iter(shards.values()))
     engine, memory = first.pages.engine, memory_of(first)
     size = sum(_size(shard, inputs[name]) for name, shard in shards.items())
