@@ -64,6 +64,11 @@ services:
     <<: *common
     profiles: [analyst]
     environment: *client
+    tmpfs: ["/tmp:mode=1777"]
+    # The analyst's own folder, for study files and results.
+    user: ${ANALYST:-65532}
+    working_dir: /work
+    volumes: ["${WORK:?the analyst's folder}:/work"]
     secrets:
       - authority
       - {source: analyst-key, target: key}

@@ -10,18 +10,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from unpooled.study.results import verify
+
 ROOT = Path(__file__).resolve().parents[2]
 WORKERS = [f"{party}-worker-1" for party in ("north", "south", "west")]
 TRACKER = "unpooled-tracker-tracker-1"
 # Runs in the walk-through's shell, after it.
 RESTARTS = f"""
 docker restart {TRACKER}
-docker exec {WORKERS[0]} find /var/lib/unpooled -name '*.nbc' -printf '%p %T@\\n' > kernels.before
 docker stop {WORKERS[0]}
 docker inspect -f '{{{{.State.ExitCode}}}}' {WORKERS[0]} > exit
 docker start {WORKERS[0]}
 analyst describe --dataset patients --format json > again.json
-docker exec {WORKERS[0]} find /var/lib/unpooled -name '*.nbc' -printf '%p %T@\\n' > kernels.after
+analyst study run study.toml --out again
 """
 
 
@@ -64,7 +65,14 @@ def test_the_walk_through(project):
         [table[:, 1].mean(), table[:, 1].std(ddof=1), np.median(table[:, 1])], abs=table[:, 1].std() / 20
     )
     assert (here / "exit").read_text() == "0\n"
-    assert (here / "kernels.before").read_text() == (here / "kernels.after").read_text() != ""
+    assert docker("exec", WORKERS[0], "find", "/opt/unpooled", "-name", "*.nbc"), "the image has no kernels"
+
+    slope = np.polyfit(*table.T, 1)[0]
+    for folder in (here / "work" / name for name in ("trial-results", "results", "again")):
+        results, trust = verify(folder, None)
+        assert trust and sorted(results.parties) == pooled["parties"]
+        assert results["main"].to_dict()["coefficients"]["age"]["estimate"] == pytest.approx(slope)
+        assert "Weight and age" in (folder / "report.html").read_text("utf-8")
 
     for name in (TRACKER, *WORKERS):
         (container,) = json.loads(docker("inspect", name))
