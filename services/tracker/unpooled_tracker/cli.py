@@ -16,4 +16,4 @@ def tracker(**settings: Any) -> None:
 @with_settings(TrackerSettings)
 def health(**settings: Any) -> None:
     """With the tracker's own settings: exit with 0, silently, if it is serving."""
-    run(probe(TrackerSettings.load(**settings)))
+    run(probe(TrackerSettings.load(**settings | {"world_size": 1})))  # which the check has no need of

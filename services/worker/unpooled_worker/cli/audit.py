@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ lazy import numpy as np
 
 from unpooled.protocol.errors import UnpooledError, UsageError
 from unpooled.render.terminal import print_table, printable
+lazy from unpooled.protocol.requests import Question
 lazy from unpooled.security.envelopes import digest
 lazy from unpooled_worker.disclosure.state import PartyState
 lazy from unpooled_worker.service.audit import read
@@ -76,19 +78,31 @@ def audit(
         return
     most = max(last, 1) if last is not None else None if any([study, analyst, since, until]) else 20
     latest: deque[dict[str, Any]] = deque(maxlen=most)
-    for entry in chosen():
+    for entry in filter(_is_listed, chosen()):
         # An outcome stands for its request's line.
         for earlier in [e for e in latest if e["event"] == "asked" and e.get("id") == entry.get("id")]:
             latest.remove(earlier)
         latest += [entry] * (not show or ("released" in entry and "again" not in entry))
     print_table(["time (UTC)", "analyst", "request", "outcome"], [*map(_row, latest)])
     for entry in latest if show else ():
-        print("", printable(" ".join(map(str, _row(entry)[:3]))), _shown(file, entry, out), sep="\n")
+        print(
+            "",
+            printable(" ".join(map(str, filter(None, _row(entry)[:3])))),
+            _shown(file, entry, out),
+            sep="\n",
+        )
     print(
         printable(f"{file}: the chain holds over {count:,} entries. The last hash is"),
         final["hash"],
         sep="\n",
     )
+
+
+def _is_listed(entry: dict[str, Any]) -> bool:
+    """A look at a study's status has no outcome, and would pass for a request that never ended."""
+    with suppress(KeyError, ValueError):
+        return Question.model_validate_json(entry["signed"]["text"]).kind != "status"
+    return True
 
 
 def _packed(log: Path, entry: dict[str, Any]) -> bytes:
