@@ -2,27 +2,19 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 lazy import filelock
 
 from unpooled.folders import cache_folder
-
-# numba loads scipy's BLAS if it finds one, which slows a worker's start. No kernel calls it.
-if "scipy.linalg" not in sys.modules:
-    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
-    try:
-        import_module("numba.np.arraymath")
-    finally:
-        del sys.modules["scipy.linalg"]
 
 # An install that cannot be written to is compiled into the user's own folder, or else into a temporary one.
 if not numba.config.CACHE_DIR and not os.access(Path(__file__).parent, os.W_OK):
@@ -37,6 +29,17 @@ def _type(code: str) -> Any:
     if "[" not in code:
         return scalar
     return types.Array(scalar, code.count(":"), "C", readonly=not code.startswith("!"))
+
+
+def _cached(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
+    """numba's own way into its cache first loads its whole compiler, which takes a fifth of a second."""
+    if not dispatcher.stats.cache_path:
+        return False
+    with global_compiler_lock:
+        rtsys.initialize(dispatcher.targetctx)
+        if found := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+            dispatcher.add_overload(found)
+    return bool(found)
 
 
 class Kernel:
@@ -69,7 +72,8 @@ class Kernel:
         try:
             with lock.acquire(patience) if lock else nullcontext():
                 self._take_over(folder)
-                dispatcher.compile(signature)
+                if not _cached(dispatcher, signature):
+                    dispatcher.compile(signature)
         except filelock.Timeout:
             if not patience:
                 return False

@@ -29,15 +29,15 @@ def main() -> None:
         _run()
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or the exit would search all that was imported for garbage
 
 
 def _run() -> None:
-
-    # Set before numpy loads: BLAS's spinning threads would take the cores from our own.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ |= early.LIBRARY_SETTINGS | os.environ  # before those libraries load
     commands = _OWN_COMMANDS | {point.name: point.value for point in entry_points(group="unpooled.commands")}
     if commands.keys().isdisjoint(sys.argv[1:2]) and any(map(os.path.exists, sys.argv[2:])):
-        early.start()  # it is likely an analysis of files
+        early.start(sys.argv[1])  # it is likely an analysis of files
     app = App(name="unpooled", help="Pooled answers from unpooled data.", version=VERSION)
     if commands.keys().isdisjoint(sys.argv[1:2]):
         analyses = (*METHODS, "aggregate", "boost", "report")

@@ -5,26 +5,30 @@ import os
 import subprocess
 import sys
 
+# BLAS's spinning threads would take the cores from our own, and a plugin of pydantic could record a party's
+# figures.
+LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
 _waiting: list[subprocess.Popen[bytes]] = []
 
 
-def spawn() -> subprocess.Popen[bytes]:
+def spawn(*expected: str) -> subprocess.Popen[bytes]:
+    """It loads the code of the `expected` analyses once, for all the workers."""
     environment = {
         name: value for name, value in os.environ.items() if not name.upper().startswith("FEDERATED_")
     }
     # In a session of its own, so that Ctrl-C reaches only the caller. It stops when its input closes,
     # which happens however the caller ends.
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "unpooled.client.launcher"],
+        [sys.executable, "-P", "-m", "unpooled.client.launcher", *expected],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={"OPENBLAS_NUM_THREADS": "1"} | environment,
+        env=LIBRARY_SETTINGS | environment,
         start_new_session=True,
     )
 
 
-def start() -> None:
-    _waiting.append(spawn())
+def start(expected: str) -> None:
+    _waiting.append(spawn(expected))
     atexit.register(_end_unused)
 
 

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import entry_points
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -22,12 +23,14 @@ from pathlib import Path
 from typing import Any
 
 from unpooled.protocol.errors import UnpooledError, name_of
+lazy from unpooled.protocol.messages import heads
 lazy from unpooled.security.certificates import trial
 lazy from unpooled.settings import ABSENT_SECONDS
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
+@cache
 def _service(name: str) -> Any:
     return entry_points(group="unpooled.services")[name].load()
 
@@ -70,6 +73,7 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
         members = trial(folder / "certificates", [worker["party"] for worker in workers])
     private = {"token": secrets.token_hex(32)}  # any user of this machine can reach the port
     common = {"server_address": "127.0.0.1:0", "world_size": len(workers), "log_level": "error"} | private
+    heads()  # once, for the tracker too
     start("the tracker", _track, common | members.get("tracker", {}), reports)
     prepare = _service("worker")
     if heard not in wait([heard, children[0].sentinel], ABSENT_SECONDS):
@@ -79,7 +83,9 @@ def _launch(plan: dict[str, Any], folder: Path, children: list[BaseProcess]) -> 
         return listening
     common |= listening | {"proxy": "none"}
     own = [{"audit_path": folder / f"{w['rank']}.jsonl", **members.get(w["party"], {})} for w in workers]
-    prepared = {w["party"]: prepare(common | w | more) for w, more in zip(workers, own, strict=True)}
+    prepared = {
+        w["party"]: prepare(common | w | more, sys.argv[1:]) for w, more in zip(workers, own, strict=True)
+    }
     for party, serve in prepared.items():
         start(f"the worker of {party}", serve)
     return listening | private | members.get("analyst", {})

@@ -8,13 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self, cast, get_args
 
-from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.x509.oid import NameOID
 from pydantic import TypeAdapter
+lazy from cryptography import x509
+lazy from cryptography.hazmat.primitives import serialization
+lazy from cryptography.x509.oid import NameOID
 
 from unpooled.protocol.errors import AccessError, FinalRefusal, SettingsError, UnknownIssuer, UsageError
 from unpooled.protocol.messages import Name, Signed

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -25,7 +25,7 @@ from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.shard import Shard
 lazy from unpooled.scoring.scorers import Scorer
 lazy from unpooled_worker.studies.frozen import freeze
-lazy from unpooled_worker.studies.store import KeptStudy, StoredAnswer, StudyStore, read
+lazy from unpooled_worker.studies.store import StoredAnswer, StudyStore, read
 lazy from unpooled_worker.tables.survey import repeated_ids
 
 from .agreements import Agreements, Viewed
@@ -33,6 +33,9 @@ from .kinds import analysis
 from .model_store import ModelStore
 from .replays import Asked, require_recent
 from .served import Served
+
+if TYPE_CHECKING:  # a dataclass would resolve a lazy import
+    from unpooled_worker.studies.store import KeptStudy
 
 _POSTED_DAYS = 30  # for which a proposal may have waited at the tracker
 

@@ -14,7 +14,7 @@ from unpooled_worker.storage.derived import DerivedShards
 from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.agreement import Agreed, Agreement, basis
 from unpooled_worker.tables.spellings import conformed
-from unpooled_worker.tables.views import view_shard
+lazy from unpooled_worker.tables.views import view_shard
 
 _MAX_VIEWS = 256
 Key = str | tuple[str, View]

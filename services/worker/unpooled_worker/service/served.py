@@ -31,6 +31,9 @@ class Served:
                     self._cached = self._cache(source)
         return self._cached
 
+    def is_built(self) -> bool:
+        return self._cached.is_built()
+
     def start(self) -> Future[Shard]:
         return self._latest().start()
 

@@ -4,14 +4,16 @@ import asyncio
 import importlib.util
 import logging
 import os
+import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge
+from pydantic.dataclasses import rebuild_dataclass
 
 from unpooled.analyses.summaries import Summaries
 from unpooled.compiled import KERNELS
@@ -24,7 +26,7 @@ from unpooled.protocol.errors import (
     SettingsError,
     UnpooledError,
 )
-from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome, heads
+from unpooled.protocol.messages import Call, Hello, Order, Part, Signed, Welcome
 from unpooled.protocol.requests import Question
 from unpooled.runtime import DRAIN_SECONDS, VERSION, exporting, log, log_as_json, run_service
 from unpooled.security.envelopes import Statement
@@ -44,7 +46,7 @@ lazy from unpooled_worker.storage.dask_engine import DaskEngine
 from . import audit, heartbeat
 from .admission import Admission
 from .gate import Gate, Note
-from .kinds import analysis
+from .kinds import KINDS, analysis
 from .model_store import ModelStore
 from .policy_file import PolicyFile
 from .saved_rank import SavedRank
@@ -294,7 +296,7 @@ def serve(settings: WorkerSettings) -> None:
     run_service(main, settings.log_level, settings.memory_limit)
 
 
-def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
+def serve_locally(settings: dict[str, Any], expected: Sequence[str]) -> Callable[[], None]:
     """Checks the settings and loads what most requests need, so that the processes forked next share them."""
     loaded = WorkerSettings.load(**settings)
     if not loaded.models_dir:
@@ -305,12 +307,16 @@ def serve_locally(settings: dict[str, Any]) -> Callable[[], None]:
         secret = secret_at(loaded.cache_dir.expanduser() / "secret")
         write_whole(PartyState(loaded.audit_path, loaded.party).folder / "secret", secret)
         importlib.import_module("unpooled_worker.disclosure.overview")
-    for kind in ("describe", "aggregate"):
-        analysis(kind)
-    importlib.import_module("unpooled_worker.sources.formats")
+    for kind in {*expected} & {*KINDS} or ("describe", "aggregate"):
+        rebuild_dataclass(analysis(kind).request)  # type: ignore[arg-type]
+    engine = _sized(Engine(1), loaded)
+    if not all(Served(path, loaded, engine).is_built() for path in loaded.data.values()):
+        for module in ("sources.formats", "storage.loading"):
+            importlib.import_module(f"unpooled_worker.{module}")
+    for module in ("encodings.idna", "filelock", *["uvloop"] * (sys.platform != "win32")):
+        importlib.import_module(module)
     for kernel in KERNELS:
         kernel.load()
-    heads()
     for model in (
         Question,
         Signed,

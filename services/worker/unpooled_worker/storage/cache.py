@@ -32,10 +32,10 @@ from unpooled_worker.sources.writers import is_being_written, wait_out_pause
 
 from .checkpoints import PREFIX
 from .engine import Engine, outcome
-from .loading import build
 from .page_files import Damaged, fetch, forget, forget_deleted, stamp, write
 from .scratch import sweep
 from .shard import MANIFEST, Shard, storing
+lazy from .loading import build
 
 # Change it with anything that alters what a source's pages hold. Boosting checkpoints lie among them.
 FORMAT = 3, "0.2.0"
@@ -89,6 +89,12 @@ class CachedSource:
     def close(self) -> None:
         self.abandon()
         self._loader.shutdown(cancel_futures=True)
+
+    def is_built(self) -> bool:
+        """Whether the cache has pages of the source as it is now."""
+        with suppress(DataError):
+            return (self._home / self._state() / MANIFEST).exists()
+        return False
 
     def start(self) -> Future[Shard]:
         """Load the source as it is now, unless that is done or under way. No request's end stops this."""

@@ -17,15 +17,15 @@ from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import ValueType
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.sources import Block, Contents, Source
-from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder, with_slots
-from unpooled_worker.sources.dense import DenseTable
 from unpooled_worker.sources.job import Job
 from unpooled_worker.sources.model import Known
+lazy from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder, with_slots
+lazy from unpooled_worker.sources.dense import DenseTable
 
-from .arrow_pages import batches_of, block_of
-from .building import Emit, write_pages
 from .page_files import Damaged, fetch, forget, write
 from .shard import MANIFEST, Pages, Shard, storing
+lazy from .arrow_pages import batches_of, block_of
+lazy from .building import Emit, write_pages
 
 FORMAT = 1
 MAX_KEPT = 32  # for each dataset
