@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 
 from unpooled.protocol.errors import DataError
@@ -96,3 +97,13 @@ def refusal(path, **options):
             raise fault
     assert str(path.parent) not in str(caught.value)
     return caught.value
+
+
+def xlsx(path, *sheets):
+    book = openpyxl.Workbook()
+    for at, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"s{at}")
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
-import openpyxl
 import pandas as pd
 import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from batch_helpers import handed
-from reading_helpers import Loaded, refusal, save
+from reading_helpers import Loaded, refusal, save, xlsx
 
 from unpooled.protocol.errors import DataError
 from unpooled_worker.sources import Source, read, typed
@@ -38,16 +37,6 @@ AS_CSV = """n,x,ward,smoker,day,seen,price,void
 """
 
 
-def workbook(path, *sheets):
-    book = openpyxl.Workbook()
-    for at, rows in enumerate(sheets):
-        sheet = book.create_sheet(f"s{at}")
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return path
-
-
 def write_arrow(new):
     def write(table, path):
         with new(str(path), table.schema) as writer:
@@ -60,7 +49,7 @@ WRITERS = {
     "parquet": pq.write_table,
     "feather": write_arrow(pa.ipc.new_file),
     "arrows": write_arrow(pa.ipc.new_stream),
-    "xlsx": lambda table, path: workbook(
+    "xlsx": lambda table, path: xlsx(
         path, [table.column_names, *(list(r.values()) for r in table.to_pylist())]
     ),
 }
@@ -96,7 +85,7 @@ def test_arrow_types_are_handed_on_as_they_are(tmp_path):
 def test_durations_and_times_do_not_depend_on_their_unit(tmp_path, unit):
     stays, hours = [timedelta(days=2), timedelta(seconds=0.5), None], [time(10, 30), time(0), time(1, 2, 30)]
     if unit == "xlsx":
-        path = workbook(tmp_path / "data.xlsx", [["stay", "hour"], *zip(stays, hours, strict=True)])
+        path = xlsx(tmp_path / "data.xlsx", [["stay", "hour"], *zip(stays, hours, strict=True)])
     else:
         clock = pa.time32(unit) if unit == "ms" else pa.time64(unit)
         table = pa.table({"stay": pa.array(stays, pa.duration(unit)), "hour": pa.array(hours, clock)})

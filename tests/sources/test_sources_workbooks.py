@@ -11,19 +11,9 @@ import pytest
 import xlsxwriter
 import xlwt
 from odf import opendocument, table, text
-from reading_helpers import Loaded, refusal, save
+from reading_helpers import Loaded, refusal, save, xlsx
 
 FORMATS = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss", time: "hh:mm:ss", timedelta: "[h]:mm:ss"}
-
-
-def xlsx(path, *sheets):
-    book = openpyxl.Workbook()
-    for at, rows in enumerate(sheets):
-        sheet = book.create_sheet(f"s{at}")
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return path
 
 
 def xls(path, *sheets, dates_1904=False):

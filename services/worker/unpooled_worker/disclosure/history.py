@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from unpooled.exact.pool import MaskedPool, Pool
 from unpooled.protocol.errors import StorageError
@@ -79,18 +80,30 @@ class History:
         found = self.pool.together(*(partial(other.compare, *own) for own in self._asked))
         return [each.near.tolist() for each in found]
 
-    def _candidates(
-        self, sizes: Integers, least: int
-    ) -> dict[str, tuple[Earlier | None, Integers, Integers]]:
-        """The earlier sets of about these sizes that any party has: by record, their places and sizes."""
+    def _records(self) -> tuple[dict[str, Earlier], bool]:
+        """This party's, and whether every party has the same ones, as is usual."""
         with keeping():
             records = {path.stem: _read(path) for path in (self.folder.glob("*.npz") if self.folder else ())}
         records |= self.unsaved | self.added
-        own = {}
-        for name, record in records.items():
-            if len(places := np.unique(_close(record.sizes, np.unique(sizes), least)[0])):
-                own[name] = places.tolist(), record.sizes[places].tolist()
-        if isinstance(self.pool, MaskedPool):
+        own = np.array([1, xxhash.xxh3_64_intdigest(json.dumps(sorted(records)).encode()) >> 12])
+        parties, total = self.pool.sum(own)
+        return records, bool(total == parties * own[1])
+
+    def _candidates(
+        self, records: dict[str, Earlier], everyones: bool, sizes: Integers, least: int
+    ) -> dict[str, tuple[Earlier | None, Integers, Integers]]:
+        """The earlier sets of about these sizes that any party has: by record, their places and sizes."""
+        every = np.concatenate([sizes[:0], *(record.sizes for record in records.values())])
+        starts = starts_of(np.array([len(record.sizes) for record in records.values()], np.int64))
+        close = np.unique(_close(every, np.unique(sizes), least)[0])
+        own = {
+            name: ((places - start).tolist(), every[places].tolist())
+            for name, start, places in zip(
+                records, starts, np.split(close, close.searchsorted(starts[1:])), strict=False
+            )
+            if len(places)
+        }
+        if not everyones and isinstance(self.pool, MaskedPool):
             shared = map(json.loads, self.pool.share(json.dumps(own).encode()))
             own = {name: found for theirs in shared for name, found in theirs.items()}
         return {name: (records.get(name), *map(np.array, own[name])) for name in sorted(own)}  # type: ignore[misc]
@@ -100,12 +113,14 @@ class History:
         self._asked.append((sketches, least))
         weights = (hashed(self.sketcher.salt, np.arange(BUCKETS)) >> 44).astype(np.int64)
         prints = hashed(*(sketches.sums[:4] @ weights)) >> 24
-        pooled = self.pool.sum(np.array([sketches.people, prints.astype(np.int64)]))
+        pooled, (records, everyones) = self.pool.together(
+            partial(self.pool.sum, np.array([sketches.people, prints.astype(np.int64)])), self._records
+        )
         firsts, alike = np.unique(pooled, axis=1, return_index=True, return_inverse=True)[1:]
         sizes, alike = pooled[0], firsts[alike.ravel()]
         new = np.sort(firsts[sizes[firsts] >= least])
         sets, own, elsewhere = [new[:0]], [np.zeros((3, 0), np.int64)], [new[:0]]
-        for record, places, their_sizes in self._candidates(sizes[new], least).values():
+        for record, places, their_sizes in self._candidates(records, everyones, sizes[new], least).values():
             here, there = _close(sizes[new], their_sizes, least)
             sets.append(here := new[here])
             # Those of a party that took part then, and does not now, all count as gone.
