@@ -15,7 +15,7 @@ from cluster import TRUSTING, cluster
 from unpooled import LimitError, UsageError
 from unpooled.analyses.comparisons import Comparison
 from unpooled.analyses.fisher import fisher_p
-from unpooled_worker.aggregates import distinct, steps
+from unpooled_worker.aggregates import steps, tally
 
 
 def by_listing(table):
@@ -109,7 +109,7 @@ async def test_ranks_with_gaps_and_ties_are_exact_for_any_split(table, monkeypat
     few = [rows for _, rows in table.query("dose == 7 and ward == 'x'").groupby("arm").smooth]
     assert small["smooth"]["p_value"] == pytest.approx(stats.mannwhitneyu(*few, method="exact").pvalue)
 
-    monkeypatch.setattr(distinct, "_VALUES_AT_ONCE", 500)
+    monkeypatch.setattr(tally, "_BLOCK_ITEMS", 512)
     async with cluster(dealt(table, 2)) as running:
         assert [*map(bits, await ranked(running.data))] == [*map(bits, found)]
         monkeypatch.setattr(steps, "MAX_VALUES", 600)

@@ -233,3 +233,15 @@ async def test_under_the_rules_a_rare_group_is_not_tested_and_people_are_counted
     assert curves.log_rank["df"] == 2 and curves.log_rank["p_value"] == pytest.approx(0.003, abs=0.002)
     assert column(curves, "Lev+5FU", "survival") == pytest.approx(0.634, abs=0.02)
     assert "log_rank" in alone.withheld and "concordance" in fit.withheld
+
+
+async def test_the_numbers_at_risk_at_listed_times_are_counted_and_not_read_off_a_line(shared):
+    table, at = public(shared, "colon").query("etype == 2"), [0, 365, 1825]
+    true = {arm: [(rows.time >= time).sum() for time in at] for arm, rows in table.groupby("rx")}
+    async with cluster(unequal(table), policy=TRUSTING) as running:
+        rounded = await running.data.survival("Surv(time, status) ~ rx", at=at)
+        waived = await running.data.survival("Surv(time, status) ~ rx", at=at, waive="rounding")
+    for arm, counts in true.items():
+        assert column(waived, arm, "at_risk").tolist() == counts
+        found = column(rounded, arm, "at_risk")
+        assert (abs(found - counts) <= 3).all() and not (found % 5).any()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from unpooled.analyses.curves import ReleasedCurve, Times, thinned
+from unpooled.analyses.curves import ReleasedCurve, Times, thinned, ticks
 from unpooled.analyses.glm import Contrasts
 from unpooled.analyses.models import Figured, Fitted, FormulaText, ModelRequest
 from unpooled.analyses.regression import Regression, named_cells, plain_values, test_grid
@@ -54,7 +54,7 @@ class CoxFit(Regression):
 
     @property
     def _ticks(self) -> NDArray[np.float64]:
-        return curves.ticks(max(curve.times[-1] for curve in self._curves.values()))
+        return ticks(max(curve.times[-1] for curve in self._curves.values()))
 
     def drawings(self) -> dict[str, str]:
         if not self._curves:

@@ -34,6 +34,13 @@ def crossing(times: NDArray[np.float64], curve: NDArray[np.float64], straight: b
     return float(times[[below[0], past]].mean())
 
 
+def ticks(end: float) -> NDArray[np.float64]:
+    """Round times, up to the end."""
+    unit = 10.0 ** math.floor(math.log10(end / 7 or 1))
+    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * 7 >= end)
+    return np.arange(end // step + 1) * step
+
+
 def thinned(times: NDArray[np.float64], most: int) -> NDArray[np.float64]:
     """With the first and the last."""
     return np.take(times, np.linspace(0, len(times) - 1, min(most, len(times))).round().astype(int))
@@ -42,12 +49,15 @@ def thinned(times: NDArray[np.float64], most: int) -> NDArray[np.float64]:
 class Curve(Model):
     times: Figures
     figures: Figures  # in rows: those at risk, the survival, its standard error, and each cause's incidence
+    # In rows: some times that are listed, and those at risk then. A line between two points could be far off.
+    counted: Figures | None = None
 
 
 class ReleasedCurve:
     @np.errstate(all="ignore")
     def __init__(self, curve: Curve, stepped: bool, confidence: float) -> None:
         self.times, self._stepped, found = curve.times.values, stepped, curve.figures
+        self._counted = curve.counted
         at_risk, survival, error, *causes = found.values
         # Rounding must not make a curve turn back.
         survival = np.minimum.accumulate(survival).clip(0, 1)
@@ -77,9 +87,12 @@ class ReleasedCurve:
             between[0] = np.rint(between[0])
             if len(known) > 1:  # nothing tells when the first step's events were
                 between[2:4, (times > known[0]) & (times < known[1])] = [[values[2, 1]], [values[3, 0]]]
-            return after.following(between, before).withhold(
-                (times > known[-1]) | (times < known[0]), PAST_THE_END
-            )
+            found = after.following(between, before)
+            if self._counted:
+                same = times[:, None] == self._counted.values[0]
+                replaced = same.any(axis=1) & (np.arange(len(values)) == 0)[:, None]
+                found = self._counted[1, same.argmax(axis=1)].where(replaced, found)
+            return found.withhold((times > known[-1]) | (times < known[0]), PAST_THE_END)
         passed = known.searchsorted(times, "right")
         steps = np.column_stack([[0, 1, 1, 1, *[0] * (len(values) - 4)], values])[:, passed]
         steps[:, (times > known[-1]) & (values[1, -1] > 0)] = np.nan

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 lazy from scipy import special
 
-from unpooled.analyses.curves import Curve, ReleasedCurve, Times
+from unpooled.analyses.curves import Curve, ReleasedCurve, Times, ticks
 from unpooled.analyses.models import FormulaRequest, FormulaText
 from unpooled.analyses.summaries import sizes_of
 from unpooled.protocol.errors import UsageError
@@ -98,7 +98,7 @@ class SurvivalCurves(Drawn):
 
     @cached_property
     def _ticks(self) -> NDArray[np.float64]:
-        return curves.ticks(max((group.times[-1] for group in self._groups.values()), default=0))
+        return ticks(max((group.times[-1] for group in self._groups.values()), default=0))
 
     def drawings(self) -> dict[str, str]:
         lines = {
@@ -173,7 +173,8 @@ class Survival(FormulaRequest[Curves, SurvivalCurves]):
     kind, reply = "survival", Curves
     lets_out = (
         "For each group, a curve with its errors and the numbers at risk, at times that each follow "
-        "enough events; its events and time at risk; the median follow-up, and one test."
+        "enough events, and at a few listed times; its events and time at risk; the median follow-up, "
+        "and one test."
     )
 
     formula: FormulaText

@@ -1,6 +1,5 @@
 """Survival curves as a paper prints them: with bands, and the numbers at risk below."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
@@ -23,13 +22,6 @@ class CurveLine(NamedTuple):
     times: NDArray[np.float64]
     figures: Figures
     at_risk: Sequence[Cell]  # at the ticks, if there are any
-
-
-def ticks(end: float) -> NDArray[np.float64]:
-    """Round times, up to the end."""
-    unit = 10.0 ** math.floor(math.log10(end / 7 or 1))
-    step = next(unit * size for size in (1, 2, 5, 10, 20) if unit * size * 7 >= end)
-    return np.arange(end // step + 1) * step
 
 
 def drawn(

@@ -91,9 +91,9 @@ class Grid:
         """Columns that do not fit go on in a further panel below."""
         cells, left, notes = self.shown()
         sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        sizes[: self.keys] = [
-            min(size, max(_WIDEST_TEXT, width // 2 // self.keys)) for size in sizes[: self.keys]
-        ]
+        if sum(sizes) + len(sizes) - 1 > width:
+            widest = max(_WIDEST_TEXT, width // 2 // max(self.keys, 1))
+            sizes[: self.keys] = [min(size, widest) for size in sizes[: self.keys]]
         # Narrow gaps are better than a second panel.
         gap = 1 if sum(sizes) + len(sizes) - 1 <= width < sum(sizes) + 2 * (len(sizes) - 1) else 2
         panels, keys = [list(range(self.keys))], sum(sizes[: self.keys]) + gap * self.keys

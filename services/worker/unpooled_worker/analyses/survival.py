@@ -1,11 +1,11 @@
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from unpooled.analyses.curves import PAST_THE_END, Curve, crossing
+from unpooled.analyses.curves import PAST_THE_END, Curve, crossing, ticks
 from unpooled.analyses.survival import Curves, Survival
 from unpooled.protocol.errors import DataError, LimitError
 from unpooled.protocol.figures import Figures
@@ -27,6 +27,7 @@ from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
 _MAX_GROUPS, _MAX_CAUSES, _MAX_STRATA = 64, 9, 100_000
+_MAX_COUNTED = 12  # times; counts on a finer grid would show when single people leave
 _BYTES_A_CELL, _BYTES_A_POINT = 45, 250  # of the life table and of a curve, with all that is made from them
 
 
@@ -39,7 +40,7 @@ class _Analysis:
             [time_of(table, t) for t in formula.times],
         )
         self._variables = [named(table, variable) for variable in formula.variables]
-        self._strata = formula.strata
+        self._strata, self._at = formula.strata, np.array(request.at, float)
         self._numbers = [*self._times, *filter(None, [weights_of(table, request.weights)])]
         used = (*self._variables, self._outcome, *self._numbers)
         self._columns = np.array(sorted({variable.column for variable in used} - {-1}))
@@ -145,7 +146,17 @@ class _Analysis:
         )
         return times[slots].clip(0), points, enough * (bool(pairs) or not late) > 0
 
-    def _curves(self, table: LifeTable, sizes: Integers, shown: Flags) -> list[tuple[Figures, Figures]]:
+    def _at_risk(self, rows: Subjects, times: Floats, shown: Flags) -> Figures:
+        """By group and time."""
+        own = [
+            np.bincount(rows.group[(rows.start < at) & (at <= rows.stop)], minlength=len(shown))
+            for at in times
+        ]
+        counts = self._table.pool.sum(np.array(own)).T
+        fewest = self._timeline.at_risk.enough(self._table.limits.min_people)
+        return self._released(counts, (counts >= fewest) & shown[:, None], 0, COUNT_STEP)
+
+    def _curves(self, table: LifeTable, rows: Subjects, sizes: Integers, shown: Flags) -> list[Curve]:
         found = [self._points(table, group, size) for group, size in enumerate(sizes.tolist())]
         lengths, points = [len(times) for times, _, _ in found], np.hstack([own[1] for own in found])
         enough = np.hstack([own[2] for own in found])[1:] & shown.repeat(lengths)
@@ -154,12 +165,21 @@ class _Analysis:
         move = points[1] / at_risk * self._timeline.at_risk.most_rows() * (points[2] > 0)
         moves = np.vstack([COUNT_STEP + 0 * move, move, move / 2, *[move] * (len(points) - 3)])
         errors = np.vstack([0 * move, points[2], points[2] / 4, *[points[2]] * (len(points) - 3)])
+        stated = self._at[: _MAX_COUNTED * (len(self._at) <= _MAX_COUNTED)]
+        listed = np.union1d(ticks(max(times[-1] for times, _, _ in found)), stated)
         # Exact figures would give back the few who are censored between two points.
-        figures = self._released(points, enough, errors, moves)
-        figures = figures.round(self._least > 1, figures.values)
+        figures, counted = self._table.pool.together(
+            partial(self._released, points, enough, errors, moves),
+            lambda: self._at_risk(rows, listed, shown) if self._least > 1 else None,
+        )
+        figures, exactly = figures.round(self._least > 1, figures.values), self._release.within_limits
         return [
-            (self._release.within_limits(times), figures[:, end - len(times) : end])
-            for (times, _, _), end in zip(found, np.cumsum(lengths), strict=True)
+            Curve(
+                times=exactly(times),
+                figures=figures[: None if self._competing else 3, end - len(times) : end],
+                counted=counted and Figures.joined([exactly(listed[None]), counted[[group]]]),
+            )
+            for group, ((times, _, _), end) in enumerate(zip(found, np.cumsum(lengths), strict=True))
         ]
 
     @np.errstate(all="ignore")
@@ -238,16 +258,13 @@ class _Analysis:
         worth = effective(*(its.exits.sum(axis=(0, 2)) for its in whole.weights))
         shown = np.minimum(people, worth) >= self._table.limits.min_people
         found, (test, df), rates, follow_up = pool.together(
-            lambda: self._curves(whole, sizes, shown),
+            lambda: self._curves(whole, subjects, sizes, shown),
             lambda: self._log_rank(subjects, whole, shown) if len(names) > 1 else (None, 0),
             lambda: self._rates(subjects, whole, shown) if subjects.weight is None else None,
             # With several rows a person, the end of one is not the end of the follow-up.
             lambda: self._follow_up(whole) if len(self._times) == 1 else None,
         )
-        curves = {
-            name: Curve(times=times, figures=figures if self._competing else figures[:3])
-            for name, (times, figures) in zip(names, found, strict=True)
-        }
+        curves = dict(zip(names, found, strict=True))
         return Curves(**head, curves=curves, log_rank=test, df=df, rates=rates, follow_up=follow_up)
 
 

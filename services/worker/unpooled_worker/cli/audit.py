@@ -21,6 +21,8 @@ lazy from unpooled_worker.service.kinds import analysis
 
 from .whose import Party, default_log
 
+_UNDER_WAY = ("asked", "progress")
+
 
 def audit(
     file: Annotated[Path | None, Parameter(env_var="FEDERATED_AUDIT_PATH")] = None,
@@ -79,12 +81,12 @@ def audit(
     most = max(last, 1) if last is not None else None if any([study, analyst, since, until]) else 20
     latest: deque[dict[str, Any]] = deque(maxlen=most)
     for entry in filter(_is_listed, chosen()):
-        # An outcome stands for its request's line.
-        for earlier in [e for e in latest if e["event"] == "asked" and e.get("id") == entry.get("id")]:
+        # An outcome stands for its request's earlier lines.
+        for earlier in [e for e in latest if e["event"] in _UNDER_WAY and e.get("id") == entry.get("id")]:
             latest.remove(earlier)
-        latest += [entry] * (not show or ("released" in entry and "again" not in entry))
+        latest += [entry] * (not show or entry["event"] == "gain" or _is_answer(entry))
     print_table(["time (UTC)", "analyst", "request", "outcome"], [*map(_row, latest)])
-    for entry in latest if show else ():
+    for entry in filter(_is_answer, latest) if show else ():
         print(
             "",
             printable(" ".join(map(str, filter(None, _row(entry)[:3])))),
@@ -96,6 +98,10 @@ def audit(
         final["hash"],
         sep="\n",
     )
+
+
+def _is_answer(entry: dict[str, Any]) -> bool:
+    return "released" in entry and "again" not in entry
 
 
 def _is_listed(entry: dict[str, Any]) -> bool:

@@ -71,6 +71,9 @@ class Tabulated:
             factors=[(slot_of(rows.slots, factor.column), factor.coder) for factor in factors],
         )
         figures, start = self._release.estimates(found), 0
+        least = rows.table.limits.min_people  # a rounded count must not pass for a small one
+        low = (moves == COUNT_STEP) & (errors == 0) & (values >= least) & (figures.values < least)
+        figures = figures.round(low, figures.values + COUNT_STEP) if low.any() else figures
         return [figures[start : (start := start + math.prod(shape))].reshape(*shape) for shape in shapes]
 
 
