@@ -37,7 +37,12 @@ def _cached(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
         return False
     with global_compiler_lock:
         rtsys.initialize(dispatcher.targetctx)
-        if found := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+        try:
+            found = dispatcher._cache._load_overload(signature, dispatcher.targetctx)
+        except Exception:  # a damaged pickle can raise any
+            dispatcher._cache.flush()
+            return False
+        if found:
             dispatcher.add_overload(found)
     return bool(found)
 

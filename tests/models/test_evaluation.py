@@ -4,6 +4,7 @@ import json
 import sqlite3
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,17 @@ def agrees(found, y, predicted):
         )
     top = predicted >= found["lift"][0]["from"]
     assert found["lift"][0]["lift"] == pytest.approx(y[top].mean() / y.mean())
+
+
+async def test_close_and_tiny_scores_are_ranked_alike_for_any_split():
+    rng, late = np.random.default_rng(1), np.arange(600) >= 300
+    table = pd.DataFrame({"close": 1712345678.0 + late, "tiny": 1.3e-290 * (1 + late)})
+    table["y"] = (rng.random(600) < 0.3 + 0.4 * late) * 1
+    splits = {"data": [table[::2], table[1::2]], "apart": [table[:300], table[300:]]}
+    async with cluster(splits, policy=TRUSTING) as running:
+        for name, score in product(splits, ("close", "tiny")):
+            found = await (await running.federation.dataset(name)).evaluate(score=score, outcome="y")
+            assert found.auc == pytest.approx(metrics.roc_auc_score(table.y, late))
 
 
 async def test_metrics_are_those_of_scikit_learn():

@@ -47,6 +47,14 @@ def test_long_texts_come_in_small_batches(tmp_path):
     assert sum(map(len, batches)) == 5000 and max(batch.nbytes for batch in batches) < 5e6
 
 
+def test_a_large_dictionary_does_not_make_the_batches_small(tmp_path):
+    ids = pd.Categorical([f"patient-{at:012d}" for at in range(50_000)])
+    pd.DataFrame({"id": ids}).to_parquet(path := tmp_path / "ids.parquet")
+    with pq.ParquetFile(path) as file:
+        job = Job(Source.at(path, "rows"), path, 1000, 1, print, {})
+        assert [*map(len, parquet_batches(file, [0], 25_000, job))] == [25_000] * 2
+
+
 async def test_what_cannot_fit_is_refused_and_less_of_it_is_served(monkeypatch):
     monkeypatch.delattr(CutFinder, "cut")
     rng, names = np.random.default_rng(0), [f"x{at}" for at in range(150)]

@@ -7,24 +7,26 @@ from unpooled_worker.arrays import Floats, Integers
 
 LIMB_BITS = 36  # which leaves room for MAX_ROWS
 MAX_ROWS = 1 << 26
-_LIMBS = 3
+_LIMBS, _BLOCK = 3, 1 << 14
 _TOPS = np.arange(-1016, 1024, 8)
 
 
 def pooled_tops(pool: Pool, values: Floats) -> Integers:
     """For each row of finite values, a power of 2 that no party's pass. It is coarse, and takes a round."""
-    largest = np.abs(values).max(axis=-1, initial=0)
+    largest = np.maximum(values.max(axis=-1, initial=0), -values.min(axis=-1, initial=0))
     return np.asarray(_TOPS[pool.any(largest[:, None] > np.ldexp(1.0, _TOPS[:-1])).sum(axis=1)])
 
 
 def binned_limbs(places: Integers, values: Floats, tops: Integers, size: int) -> Integers:
     """By limb, row of the values and bin. They can be added, across bins and parties."""
-    sums, rest = np.zeros((_LIMBS, len(values), size), np.int64), values * np.ldexp(1.0, -tops)[:, None]
-    for limb in sums:
-        rest *= 1 << LIMB_BITS
-        rest -= (whole := np.rint(rest))
-        for own, digits in zip(limb, whole.astype(np.int64), strict=True):
-            np.add.at(own, places, digits)
+    sums, scales = np.zeros((_LIMBS, len(values), size), np.int64), np.ldexp(1.0, -tops)[:, None]
+    for block in (slice(start, start + _BLOCK) for start in range(0, len(places), _BLOCK)):
+        rest = values[:, block] * scales
+        for limb in sums:
+            rest *= 1 << LIMB_BITS
+            rest -= (whole := np.rint(rest))
+            for own, digits in zip(limb, whole.astype(np.int64), strict=True):
+                np.add.at(own, places[block], digits)
     return sums
 
 

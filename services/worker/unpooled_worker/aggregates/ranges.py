@@ -19,9 +19,8 @@ from .round_numbers import ROUND_STEPS, multiples, step_place
 _DECADES = ROUND_STEPS[::3]
 _FIRST_EDGES = np.concatenate([[-np.inf], -_DECADES[::-1], [0, 5e-324], _DECADES, [np.inf, np.nan]])
 _PIECES = 20
-_PLACES, _DIGITS = 3, np.arange(11)  # a range that starts inside a cell reaches into an eleventh
+_PLACES, _DIGITS = 5, np.arange(11)  # a range that starts inside a cell reaches into an eleventh
 _MAX_NARROWED = 1 << 13  # in one round
-_MAX_STUCK = 3
 
 
 class Ranges(NamedTuple):
@@ -64,11 +63,11 @@ def _cut(ranges: Ranges, pieces: Integers) -> tuple[Ranges, Integers]:
     return Ranges(ranges.runs[whole], lows, highs).take(lows < highs), whole[lows < highs]
 
 
-def _by_digits(ranges: Ranges, outside: Callable[[int, Floats], Flags]) -> tuple[Floats, Flags]:
+def _by_digits(ranges: Ranges, outside: Callable[[int, Floats], Flags]) -> Floats:
     """Follows the decimal cells that hold all of each range's values, for as long as there is one.
 
     `outside` goes from a decimal place and its cells' edges to the cells that leave a value out.
-    Gives the ends of the last cell, and whether that is at the last place.
+    Gives the ends of the last cell.
     """
     places = step_place((ranges.highs - ranges.lows) * 0.999) - 1
     places -= places % 3
@@ -80,10 +79,10 @@ def _by_digits(ranges: Ranges, outside: Callable[[int, Floats], Flags]) -> tuple
         digits, going = flags.argmin(axis=1), going & ~flags.all(axis=1)
         ends = np.where(going, [edges[each, digits], edges[each, digits + 1]], ends)
         firsts = 10 * (firsts + digits)
-    return ends, going
+    return ends
 
 
-def _narrowed(pool: Pool, ranges: Ranges, own: Floats) -> tuple[Floats, Flags]:
+def _narrowed(pool: Pool, ranges: Ranges, own: Floats) -> Floats:
     """As `_by_digits`, for the values of all parties. One round serves all the places."""
     (held, least, greatest), flags = (own * [[1], [1], [-1]])[..., None], []
 
@@ -106,7 +105,7 @@ def pooled_ranges(pool: Pool, measure: Measure, totals: Integers, sizes: Integer
     decades = (np.tile(edges, len(sizes)) for edges in (_FIRST_EDGES[:-1], _FIRST_EDGES[1:]))
     ranges = Ranges(np.arange(len(sizes)).repeat(count), *decades)
     counts = pool.sum((own := measure(ranges))[0].astype(kind)).astype(np.int64)
-    stuck, done = 1 * (counts == totals[ranges.runs]), []
+    stuck, done = counts == totals[ranges.runs], []
     while True:
         widths, size = ranges.highs - ranges.lows, sizes[ranges.runs]
         live = (
@@ -119,20 +118,17 @@ def pooled_ranges(pool: Pool, measure: Measure, totals: Integers, sizes: Integer
             break
         ranges, own, counts, stuck = ranges.take(live), own[:, live], counts[live], stuck[live]
         pieces, whole = _cut(ranges, np.minimum(counts // size[live], _PIECES))
-        flags = np.array([-own[2] > ranges.lows, -own[2] > own[1]])
+        flags = -own[2] > ranges.lows
         # A range that its last cut left whole is probably one value, or a few that lie close together.
-        tried, ends, deep = np.flatnonzero(stuck)[:_MAX_NARROWED], np.array(ranges[1:]), counts < 0
+        tried, ends = np.flatnonzero(stuck)[:_MAX_NARROWED], np.array(ranges[1:])
         narrow, own = partial(_narrowed, pool, ranges.take(tried), own[:, tried]), measure(pieces)
-        (above, mixed), found, (ends[:, tried], deep[tried]) = pool.together(
+        above, found, ends[:, tried] = pool.together(
             partial(pool.any, flags), partial(pool.sum, own[0].astype(kind)), narrow
         )
-        ended = ~above | ~mixed & deep & (stuck >= _MAX_STUCK)
-        done.append(
-            np.array([ranges.runs, ranges.lows, np.where(above, ranges.highs, ranges.lows), counts])[:, ended]
-        )
-        stuck = ((stuck * deep)[whole] + 1) * (found == counts[whole])
+        done.append(np.array([ranges.runs, ranges.lows, ranges.lows, counts])[:, ~above])
+        stuck = found == counts[whole]
         ranges = Ranges(pieces.runs, *np.clip(pieces[1:], *ends[:, whole]))
-        counts = found.astype(np.int64) * ~ended[whole]
+        counts = found.astype(np.int64) * above[whole]
     runs, lows, highs, counts = np.hstack(done)
     order = np.lexsort((lows, runs))
     highs = np.where(lows == 0, 0, highs)

@@ -24,7 +24,7 @@ from unpooled_worker.tables.coding import Coder, Factor, stated_factors
 from unpooled_worker.tables.table import Table
 
 _STEPS, _TINY = 1000, np.finfo(float).eps
-_BYTES_A_ROW, _BYTES_A_SCORE = 300, 90  # of this party's, and of every party's
+_BYTES_A_ROW, _BYTES_A_SCORE = 190, 90  # this party's rows, and all parties' distinct scores
 _UNEVEN = 0.4  # in standard errors: a person moves a mean so far if about ten make up its spread
 
 
@@ -54,11 +54,7 @@ class _Evaluation:
         if request.score and table.columns.text[score]:
             raise UsageError(f"score: {request.score!r} holds text")
         scored = Scored(table, [column, score, table.column_of(by) if by else -1])
-        self._exactly = self._kind == "binary" and table.limits.step_people <= 1
-        needed = (
-            _BYTES_A_ROW + _BYTES_A_SCORE * self._exactly * len(table.agreed.parties)
-        ) * scored.every.own
-        table.require_answer_memory(needed, "the evaluation", "take fewer rows")
+        self._require_memory(scored.every.own, 0)
         predicted = scored.predicted(model) if model else scored.every.read([(score, None)])
         (y,) = scored.computed(sql) if sql else scored.every.read([(column, coder)])
         known = y < coder.size - 1 if coder else y == y
@@ -71,6 +67,10 @@ class _Evaluation:
             self._factors.append(Factor(column, "", coder or Coder.cutting([0.5]), []))
         self._least, self._persons = self._rows.enough(table.limits.min_people), self._rows.persons()
         self._score = score
+
+    def _require_memory(self, rows: int, scores: int) -> None:
+        needed = _BYTES_A_ROW * rows + _BYTES_A_SCORE * scores
+        self._table.require_answer_memory(needed, "the evaluation", "take fewer rows, round the scores")
 
     def _checked(self, classes: int) -> bool:
         """Whether the predictions are probabilities."""
@@ -120,11 +120,10 @@ class _Evaluation:
                 np.square(y - centre),
                 y - centre,
             ]
+        means = partial(means_by, self._rows, np.array(losses), size=self._size, persons=self._persons)
+        del losses
         whole, by_code = self._table.pool.together(
-            *(
-                partial(means_by, self._rows, np.array(losses), cells, self._size, self._persons)
-                for cells in (0 * self._codes, self._codes)
-            )
+            partial(means, 0 * self._codes), partial(means, self._codes) if self._groups else list
         )
         return np.array([*(by_code[..., code] for code in self._groups.values()), whole[..., 0]])
 
@@ -140,8 +139,13 @@ class _Evaluation:
     def _exact_order(self) -> list[Integers]:
         """For each part, by outcome and distinct score."""
         runs, count = self._codes * 2 + self._y.astype(np.int64), self._rows.count
-        words, ones = self._predicted[0].view(np.int64), np.ones(len(runs), np.int64)
-        runs, scores, counts = distinct_values(self._table.pool, runs, words, ones, count, count)
+        order = np.lexsort((scores := self._predicted[0], runs))
+        runs, words = runs[order], scores[order].view(np.int64)
+        firsts = np.flatnonzero(np.diff(runs, prepend=-1) | np.diff(words, prepend=0))
+        runs, words, counts = runs[firsts], words[firsts], np.diff(firsts, append=len(order))
+        del order, firsts
+        self._require_memory(len(scores), total := int(self._table.pool.sum(np.array([len(runs)]))[0]))
+        runs, scores, counts = distinct_values(self._table.pool, runs, words, counts, total, count)
         found = []
         for own in (*(runs // 2 == code for code in self._groups.values()), runs >= 0):
             distinct, places = np.unique(scores[own], return_inverse=True)
@@ -177,7 +181,7 @@ class _Evaluation:
 
     def reply(self) -> Evaluated:
         binary, least, by = self._kind == "binary", self._least, bool(self._request.by)
-        exactly = self._exactly
+        exactly = binary and self._table.limits.step_people <= 1
         losses, (steps, bands), confusion, people, order = self._table.pool.together(
             self._losses, self._bands, self._confusion, self._people, self._exact_order if exactly else list
         )

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unpooled.protocol.figures import Figures
 from unpooled_worker.aggregates.binned import binned_sums
-from unpooled_worker.aggregates.products import eighth_power, eighth_root
+from unpooled_worker.aggregates.products import eighth_root
 from unpooled_worker.arrays import Floats, Integers
 from unpooled_worker.findings import Basis, Counts, Estimates, Release
 from unpooled_worker.tables.coding import Factor, slot_of
@@ -81,13 +82,18 @@ class Tabulated:
 def means_by(rows: Rows, values: Floats, cells: Integers, size: int, persons: Integers) -> Floats:
     """By row of the values and cell: the mean, its standard error, and the most that one person moves it."""
     pool = rows.table.pool
-    counts, *sums = binned_sums(pool, np.vstack([np.ones(len(cells)), values]), cells, size)
+    counts, sums = pool.together(
+        partial(pool.sum, np.bincount(cells, minlength=size)), partial(binned_sums, pool, values, cells, size)
+    )
     means = np.nan_to_num(sums / counts)
     pulls = values - means[:, cells]
     if rows.table.agreed.repeats:
         keys, places = np.unique(persons * size + cells, return_inverse=True)
         pulls, cells = np.array([np.bincount(places, own, len(keys)) for own in pulls]), keys % size
-    squares = binned_sums(pool, np.square(pulls), cells, size)
-    eighths = binned_sums(pool, eighth_power(np.nan_to_num(pulls / np.sqrt(squares)[:, cells])), cells, size)
+    squares = binned_sums(pool, np.square(pulls, out=pulls), cells, size)
+    pulls /= np.where(squares > 0, squares, np.inf)[:, cells]
+    eighths = binned_sums(
+        pool, np.square(np.square(pulls.clip(max=1, out=pulls), out=pulls), out=pulls), cells, size
+    )
     errors = np.sqrt(squares) / counts
     return np.array([sums / counts, errors, errors * eighth_root(eighths)])

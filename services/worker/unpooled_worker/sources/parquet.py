@@ -13,6 +13,7 @@ from .job import Job
 
 _BATCH_BYTES = 2**22
 _SAMPLE_ROWS = 128
+_UNSEEN_BYTES = 1024  # for a value of a column that begins empty
 _ROOM_A_VALUE = 64  # for the decoders: a quarter of the worker's memory
 _MAX_DECODER_BYTES = 2**22  # a dictionary and a page, each as stored and as decoded
 
@@ -34,13 +35,20 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: in
     bands, sampled = _bands(file, kept, room) if unique else [kept], 1
     for band in bands:
         if texts := [at for at in band if not pa.types.is_primitive(schema.field(at).type)]:
-            sampled += sum(batch.nbytes for batch in islice(read(texts, _SAMPLE_ROWS), 1))
-    rows = min(rows, _SAMPLE_ROWS * max(_BATCH_BYTES // sampled, 1))
+            sampled += sum(
+                _value_bytes(cells) for batch in islice(read(texts, _SAMPLE_ROWS), 1) for cells in batch
+            )
+    rows = min(rows, max(_BATCH_BYTES // sampled, _SAMPLE_ROWS))
     if len(bands) == 1:
         yield from read(kept, rows)
         return
     for group in range(file.num_row_groups):
         yield from _side_by_side([read(band, rows, [group]) for band in bands], job)
+
+
+def _value_bytes(sample: pa.Array) -> int:
+    values = sample.dictionary if pa.types.is_dictionary(sample.type) else sample
+    return int(values.nbytes // count) if (count := len(values) - values.null_count) else _UNSEEN_BYTES
 
 
 def _bands(file: pyarrow.parquet.ParquetFile, kept: list[int], room: int) -> list[list[int]]:
