@@ -49,8 +49,8 @@ def thinned(times: NDArray[np.float64], most: int) -> NDArray[np.float64]:
 class Curve(Model):
     times: Figures
     figures: Figures  # in rows: those at risk, the survival, its standard error, and each cause's incidence
-    # In rows: some times that are listed, and those at risk then. A line between two points could be far off.
-    counted: Figures | None = None
+    # Some listed times, and those at risk then. A line between two points could be far off.
+    counted: tuple[Figures, Figures] | None = None
 
 
 class ReleasedCurve:
@@ -89,9 +89,9 @@ class ReleasedCurve:
                 between[2:4, (times > known[0]) & (times < known[1])] = [[values[2, 1]], [values[3, 0]]]
             found = after.following(between, before)
             if self._counted:
-                same = times[:, None] == self._counted.values[0]
+                same = times[:, None] == self._counted[0].values
                 replaced = same.any(axis=1) & (np.arange(len(values)) == 0)[:, None]
-                found = self._counted[1, same.argmax(axis=1)].where(replaced, found)
+                found = self._counted[1][same.argmax(axis=1)].where(replaced, found)
             return found.withhold((times > known[-1]) | (times < known[0]), PAST_THE_END)
         passed = known.searchsorted(times, "right")
         steps = np.column_stack([[0, 1, 1, 1, *[0] * (len(values) - 4)], values])[:, passed]

@@ -177,7 +177,7 @@ class _Analysis:
             Curve(
                 times=exactly(times),
                 figures=figures[: None if self._competing else 3, end - len(times) : end],
-                counted=counted and Figures.joined([exactly(listed[None]), counted[[group]]]),
+                counted=counted and (exactly(listed), counted[group]),
             )
             for group, ((times, _, _), end) in enumerate(zip(found, np.cumsum(lengths), strict=True))
         ]
