@@ -69,7 +69,7 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
         lambda: numbers(40_000, 50, 1000),
         lambda data: data.quantile(np.linspace(0, 1, 101).tolist(), columns=first(50), by="g"),
     ),
-    "describe of 45 columns by 1,000 groups": (
+    "describe of 48 columns by 1,000 groups": (
         lambda: numbers(40_000, 44, 1000),
         lambda data: data.describe(by="g"),
     ),

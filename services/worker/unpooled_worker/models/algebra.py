@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from unpooled_worker.aggregates.products import BITS, Exact, top_of
 from unpooled_worker.arrays import Flags, Integers
 
+_BAND = 12  # rows
 CONTEXT = decimal.Context(prec=80, traps=[])
 decimals: Callable[[Any], Exact] = np.frompyfunc(Decimal, 1, 1)
 
@@ -34,15 +35,16 @@ def swept(matrix: NDArray[Any], free: Flags, floors: Any = 0) -> tuple[NDArray[A
     zero = Decimal(0) if matrix.dtype == object else 0.0
     matrix, pivots = matrix.copy(), np.full(len(free), zero)
     for at, floor in enumerate(np.broadcast_to(floors, len(free)).tolist()):
-        pivot, column = matrix[at, at], matrix[at].copy()
+        pivot, column = matrix[at, at], np.concatenate([matrix[:at, at], matrix[at, at:]])
         if not free[at] or not pivot > floor:
             matrix[at] = matrix[:, at] = zero
             continue
         scaled = column / pivot
-        matrix -= np.outer(column, scaled)
+        for top in range(0, len(matrix), _BAND):  # only the upper half is kept up, which halves the work
+            matrix[top : top + _BAND, top:] -= np.outer(column[top : top + _BAND], scaled[top:])
         matrix[at] = matrix[:, at] = scaled
         matrix[at, at], pivots[at] = -1 / pivot, pivot
-    return matrix, pivots
+    return np.where(np.tri(len(matrix), dtype=np.bool_), matrix.T, matrix), pivots
 
 
 def bordered(matrix: NDArray[Any], column: NDArray[Any]) -> NDArray[Any]:
