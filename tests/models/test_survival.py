@@ -241,6 +241,8 @@ async def test_the_numbers_at_risk_at_listed_times_are_counted_and_not_read_off_
     async with cluster(unequal(table), policy=TRUSTING) as running:
         rounded = await running.data.survival("Surv(time, status) ~ rx", at=at)
         waived = await running.data.survival("Surv(time, status) ~ rx", at=at, waive="rounding")
+        daily = await running.data.survival("Surv(time, status) ~ rx", at=range(301, 400))
+    assert np.isnan(column(daily, "Obs", "at_risk")).all() and column(daily, "Obs", "survival").min() > 0.8
     for arm, counts in true.items():
         assert column(waived, arm, "at_risk").tolist() == counts
         found = column(rounded, arm, "at_risk")

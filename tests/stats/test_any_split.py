@@ -29,7 +29,7 @@ async def results(parts, split, page_values):
     }
 
 
-@settings(max_examples=6)
+@settings(max_examples=12)
 @given(
     table=arrays(float, st.tuples(st.integers(4, 30), st.integers(2, 4)), elements=CELLS, fill=st.nothing()),
     cuts=st.lists(st.integers(0, 30), min_size=1, max_size=3),

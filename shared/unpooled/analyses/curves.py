@@ -13,6 +13,8 @@ from unpooled.protocol.messages import Model
 from unpooled.protocol.requests import Spelling, as_numbers, held_as
 
 PAST_THE_END = "the released curve does not reach so far, as it steps only after enough events"
+MAX_COUNTED = 12  # times; counts on a finer grid would show when single people leave
+_NOT_COUNTED = f"those at risk are counted only if `at` has at most {MAX_COUNTED} times"
 Times = Annotated[
     ArrayLike,
     held_as(
@@ -88,11 +90,12 @@ class ReleasedCurve:
             if len(known) > 1:  # nothing tells when the first step's events were
                 between[2:4, (times > known[0]) & (times < known[1])] = [[values[2, 1]], [values[3, 0]]]
             found = after.following(between, before)
-            if self._counted:
-                same = times[:, None] == self._counted[0].values
-                replaced = same.any(axis=1) & (np.arange(len(values)) == 0)[:, None]
-                found = self._counted[1][same.argmax(axis=1)].where(replaced, found)
-            return found.withhold((times > known[-1]) | (times < known[0]), PAST_THE_END)
+            found = found.withhold((times > known[-1]) | (times < known[0]), PAST_THE_END)
+            if not self._counted:
+                return found
+            same, at_risk = times[:, None] == self._counted[0].values, np.arange(len(values))[:, None] == 0
+            counted = self._counted[1][same.argmax(axis=1)].withhold(~same.any(axis=1), _NOT_COUNTED)
+            return counted.where(at_risk & ~found.withheld, found)
         passed = known.searchsorted(times, "right")
         steps = np.column_stack([[0, 1, 1, 1, *[0] * (len(values) - 4)], values])[:, passed]
         steps[:, (times > known[-1]) & (values[1, -1] > 0)] = np.nan

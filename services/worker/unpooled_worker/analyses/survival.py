@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unpooled.analyses.curves import PAST_THE_END, Curve, crossing, ticks
+from unpooled.analyses.curves import MAX_COUNTED, PAST_THE_END, Curve, crossing, ticks
 from unpooled.analyses.survival import Curves, Survival
 from unpooled.protocol.errors import DataError, LimitError
 from unpooled.protocol.figures import Figures
@@ -27,7 +27,6 @@ from unpooled_worker.tables.rows import Rows
 from unpooled_worker.tables.table import Table
 
 _MAX_GROUPS, _MAX_CAUSES, _MAX_STRATA = 64, 9, 100_000
-_MAX_COUNTED = 12  # times; counts on a finer grid would show when single people leave
 _BYTES_A_CELL, _BYTES_A_POINT = 45, 250  # of the life table and of a curve, with all that is made from them
 
 
@@ -165,7 +164,7 @@ class _Analysis:
         move = points[1] / at_risk * self._timeline.at_risk.most_rows() * (points[2] > 0)
         moves = np.vstack([COUNT_STEP + 0 * move, move, move / 2, *[move] * (len(points) - 3)])
         errors = np.vstack([0 * move, points[2], points[2] / 4, *[points[2]] * (len(points) - 3)])
-        stated = self._at[: _MAX_COUNTED * (len(self._at) <= _MAX_COUNTED)]
+        stated = self._at[: MAX_COUNTED * (len(self._at) <= MAX_COUNTED)]
         listed = np.union1d(ticks(max(times[-1] for times, _, _ in found)), stated)
         # Exact figures would give back the few who are censored between two points.
         figures, counted = self._table.pool.together(
