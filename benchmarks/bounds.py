@@ -81,6 +81,10 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
         lambda: labels(200_000, 10, 90_000, 60),
         lambda data: data.describe(),
     ),
+    "one of 100 text columns of 90,000 labels": (
+        lambda: labels(100_000, 100, 90_000, 20),
+        lambda data: data.describe(columns=["x0"]),
+    ),
     "Table 1 of 200 columns": (lambda: numbers(20_000, 200), lambda data: data.table1("g")),
     "correlations of 200 columns": (lambda: numbers(30_000, 200), lambda data: data.corr(columns=first(200))),
     "correlations of 120 columns": (lambda: numbers(30_000, 120), lambda data: data.corr(columns=first(120))),

@@ -40,8 +40,17 @@ def test_a_wide_file_is_decoded_in_bands_with_the_same_rows(tmp_path):
     assert most < 15e6  # the columns' dictionaries alone take 19 MB
 
 
-def test_long_texts_come_in_small_batches(tmp_path):
-    pq.write_table(pa.table({"note": ["a" * 5000, "b" * 5000] * 2500}), path := tmp_path / "long.parquet")
+@pytest.mark.parametrize(
+    "notes",
+    [
+        ["a" * 5000, "b" * 5000] * 2500,
+        [None] * 1000 + ["a" * 5000, "b" * 5000] * 2000,
+        ["short"] * 200 + [f"{at:5000}" for at in range(4800)],
+    ],
+    ids=["repeated", "after empty rows", "after short ones"],
+)
+def test_long_texts_come_in_small_batches(tmp_path, notes):
+    pq.write_table(pa.table({"note": notes}), path := tmp_path / "long.parquet")
     with pq.ParquetFile(path) as file:
         batches = [*parquet_batches(file, [0], 5000, Job(Source.at(path, "rows"), path, 1000, 1, print, {}))]
     assert sum(map(len, batches)) == 5000 and max(batch.nbytes for batch in batches) < 5e6

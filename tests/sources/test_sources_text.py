@@ -211,7 +211,7 @@ def test_columns_carry_what_is_known_of_them(tmp_path):
     path = save(tmp_path, ",x,\n1,x,\n")
     first, second, third = Loaded(path, types={"c1": "nominal"}).table.columns
     assert (first.holds, first.declared, first.numbered, first.line) == ("integer", "nominal", True, 2)
-    assert (second.holds, second.labels, third.holds) == ("text", ["x"], "nothing")
+    assert (second.holds, [*second.labels], third.holds) == ("text", ["x"], "nothing")
     assert "a word among numbers" in str(refusal(path, types={"c2": "scale"}))
     assert "leave_out names the column 'c9'" in str(refusal(path, leave_out=["c9"]))
 
@@ -361,7 +361,7 @@ def test_heavy_libraries_stay_unloaded(tmp_path):
         assert "pyarrow" not in sys.modules
         for path in sys.argv[1:]:
             read(Source.at(path), lambda block: None, {}, block_values=100, threads=2)
-        assert not {"pandas", "numba", "openpyxl"} & set(sys.modules)
+        assert not {"pandas", "openpyxl"} & set(sys.modules)
     """
     path = save(tmp_path, CLEAN + "Dan,1,2.5\n" * 5000)
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(path), tmp_path / "data.parquet")

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 
-# BLAS's spinning threads would take the cores from our own, and a plugin of pydantic could record a party's
-# figures.
-LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
+LIBRARY_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",  # its spinning threads would take the cores from our own
+    "PYDANTIC_DISABLE_PLUGINS": "__all__",  # one could record a party's figures
+    "MIMALLOC_PURGE_DELAY": "10",  # in ms; Arrow would keep all that it freed in the last second
+}
 _waiting: list[subprocess.Popen[bytes]] = []
 
 

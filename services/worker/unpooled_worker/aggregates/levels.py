@@ -4,6 +4,7 @@ Levels are counted under a keyed hash. Labels follow only for those that are cho
 """
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -21,7 +22,8 @@ from .tally import item_bits, tally
 from .texts import pooled_texts
 from .values import ColumnValues
 
-_MERGE_AT = 1 << 20
+_MERGE_AT = 1 << 17
+_BYTES_A_CELL = 150  # while they are merged
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Levels:
         mine, totals = chosen[self.held], _totals(self.levels, self.counts, len(chosen))[levels]
         places, weights = levels.searchsorted(self.held[mine]), self.held_counts[mine]
         spellings = _spellings(self.values, self.columns[self.held[mine]].tolist(), self.held_values[mine])
-        raws = pooled_texts(self.pool, totals, places, weights, spellings)
+        raws = pooled_texts(self.pool, totals, places, weights, [*spellings])
         kinds = self.values.text[self.columns[levels]], self.values.dated[self.columns[levels]]
         return {
             level: _label(raw, *kind) for level, raw, *kind in zip(levels.tolist(), raws, *kinds, strict=True)
@@ -117,11 +119,17 @@ class Levels:
         return [level - first for level in sorted(known, key=labels.__getitem__)]
 
 
+def _firsts(keys: NDArray[Any]) -> Flags:
+    """For sorted keys that stand in columns: whether each differs from the one before."""
+    new = np.ones(keys.shape[1], np.bool_)
+    new[1:] = (keys[:, 1:] != keys[:, :-1]).any(axis=0)
+    return new
+
+
 def _numbered(keys: NDArray[Any]) -> tuple[Integers, Integers]:
     """For keys that stand in columns: one place of each distinct key, in order, and each one's number."""
     order = np.lexsort(keys[::-1])
-    new = np.ones(len(order), np.bool_)
-    new[1:] = (keys[:, order[1:]] != keys[:, order[:-1]]).any(axis=0)
+    new = _firsts(keys.take(order, axis=1))
     numbers = np.empty_like(order)
     numbers[order] = np.cumsum(new) - 1
     return order[new], numbers
@@ -131,11 +139,11 @@ def _totals(places: Integers, counts: Integers, size: int) -> Integers:
     return np.bincount(places, counts, size).astype(np.int64)
 
 
-def _spellings(values: ColumnValues, columns: list[int], held: Floats) -> list[bytes]:
-    return [
-        labels[int(value)].encode() if (labels := values.labels[column]) else struct.pack("<d", value)
+def _spellings(values: ColumnValues, columns: list[int], held: Floats) -> Iterator[bytes]:
+    return (
+        labels.spelling(int(value)) if (labels := values.labels[column]) else struct.pack("<d", value)
         for column, value in zip(columns, held.tolist(), strict=True)
-    ]
+    )
 
 
 def _label(spelling: bytes, is_text: bool, is_date: bool) -> Label:
@@ -159,16 +167,19 @@ def own_levels(values: ColumnValues, zeros: Integers, limits: Integers) -> tuple
 
     def merge() -> Integers:
         runs = np.concatenate(parts, axis=1)
-        runs = runs[:, ~too_many[runs[0]]]
-        runs = runs[:, np.lexsort(runs[1::-1])]
-        firsts = np.flatnonzero(np.diff(runs[:2], prepend=-1).any(axis=0))
-        runs = np.array([*runs[:2, firsts], np.add.reduceat(runs[2], firsts)])
-        too_many[np.bincount(runs[0], minlength=len(values)) > limits] = True
-        return np.ascontiguousarray(runs[:, ~too_many[runs[0]]])
+        parts.clear()
+        runs = runs.compress(~too_many[runs[0]], axis=1)
+        runs = runs.take(np.lexsort(runs[1::-1]), axis=1)
+        firsts = _firsts(runs[:2])
+        runs[2, firsts] = np.add.reduceat(runs[2], np.flatnonzero(firsts))
+        too_many[np.bincount(runs[0, firsts], minlength=len(values)) > limits] = True
+        runs = runs.compress(firsts & ~too_many[runs[0]], axis=1)
+        values.require_memory(_BYTES_A_CELL * runs.shape[1])
+        return runs
 
     for runs in values.scan(distinct, wanted, limits[wanted] + 1):
         parts.append(np.array([wanted[runs[0]], *runs[1:]]))
         too_many[np.bincount(parts[-1][0], minlength=len(values)) > limits] = True
         if sum(part.shape[1] for part in parts[1:]) > max(_MERGE_AT, parts[0].shape[1]):
-            parts = [merge()]
+            parts.append(merge())
     return merge(), too_many

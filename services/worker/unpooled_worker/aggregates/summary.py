@@ -97,10 +97,10 @@ class Summary:
     @classmethod
     def stored_in(cls, page: Page) -> Self:
         """A copy, since it is kept and the page's file is not checked again."""
-        arrays = {name: array.copy() for name, array in page.arrays.items()}
+        arrays = page.arrays
         low, high = arrays["span"].tolist()
         powers = [
-            Fixed(arrays[f"power{which}"], power_span((low, high), power)[0])
+            Fixed(arrays[f"power{which}"].copy(), power_span((low, high), power)[0])
             for which, power in enumerate(POWERS)
         ]
-        return cls(arrays["counts"], arrays["ends"], powers, (low, high))
+        return cls(arrays["counts"].copy(), arrays["ends"].copy(), powers, (low, high))

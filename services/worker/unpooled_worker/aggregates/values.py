@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unpooled_worker.arrays import Flags, Integers
+from unpooled_worker.labels import Labels
 
 from .powers import Span
 from .summary import Summary
@@ -24,9 +25,10 @@ class ColumnValues:
     rows: Integers  # this party's, by run; those that the pages do not account for hold 0
     text: Flags  # by run
     dated: Flags  # by column
-    labels: list[list[str] | None]  # by column
+    labels: list[Labels | None]  # by column
     span: Span
     pooled_rows: int  # no run has more over all parties
+    require_memory: Callable[[float], None]  # refuses so many bytes for their levels, if they do not fit
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -17,7 +17,7 @@ from unpooled_worker.findings import Counts, Estimates, Wanted
 from unpooled_worker.storage.shard import Pages
 from unpooled_worker.tables.grouping import Grouping
 from unpooled_worker.tables.rows import Rows
-from unpooled_worker.tables.table import Limits, Table
+from unpooled_worker.tables.table import FEWER, Limits, Table
 
 from .exact import TEXT, ExactColumns, no_bins, no_levels, share_of
 from .flow import with_excluded
@@ -31,7 +31,6 @@ _STATISTICS = (
 )
 
 _BYTES_A_FIGURE, _BYTES_A_CELL = 40, 600  # at their peaks, as measured
-_FEWER = "take fewer columns or groups"
 _BATCH_FIGURES = 1 << 17  # by groups; each takes some hundred bytes while it is worked out
 
 
@@ -147,7 +146,7 @@ class ExactRelease:
         highest = max((POWER_OF.get(name, 0) for name in statistics), default=0)
         highest = max(highest, 2) if highest and every_part else highest
         held = _BYTES_A_FIGURE * len(statistics) * len(parts) * len(asked)
-        table.require_answer_memory(held, "the answer", _FEWER)
+        table.require_answer_memory(held, "the answer", FEWER)
         applies = np.zeros((len(statistics), count, len(asked)), np.bool_)
         if every_part or not wanted.whole:
             applies.swapaxes(0, 1)[parts] = wanted.applies
@@ -164,7 +163,7 @@ class ExactRelease:
                 values, highest, level_limits[places], whole if batch >= len(own) else None
             )
             held += _BYTES_A_CELL * profile.own_cells(nominal)
-            table.require_answer_memory(held, "counting the levels", _FEWER)
+            values.require_memory(held)
             found = self._columns(grouping, profile, columns, nominal)
             names, types, holds = (
                 [*map(known.__getitem__, columns.tolist())]

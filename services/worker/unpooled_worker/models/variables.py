@@ -80,7 +80,7 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
         and table.columns.text[found.column]
     ):
         labels = table.agreed.labels[found.column]
-        has_others = np.array([labels is None or not set(labels) <= TRUTH.keys()])
+        has_others = np.array([labels is None or any(label not in TRUTH for label in labels)])
         if table.columns.holds[found.column] == "truth" or not table.pool.any(has_others)[0]:
             found = replace(
                 found, predictor=replace(predictor, term=found.term.model_copy(update={"levels": ("true",)}))

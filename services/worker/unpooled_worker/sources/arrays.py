@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from unpooled_worker.labels import Labels
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -63,6 +65,21 @@ def strings(texts: Sequence[str | bytes | None], kind: pa.DataType = None) -> pa
     present = np.array([text is not None for text in texts]) if None in texts else None
     return pa.Array.from_buffers(
         pa.string() if kind is None else kind, len(texts), [_bitmap(present), *buffers]
+    )
+
+
+def labels_of(texts: pa.Array) -> Labels:
+    """Of strings that have no nulls, without a copy."""
+    _, offsets, text = texts.buffers()
+    return Labels(
+        np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset),
+        np.frombuffer(text or b"", np.uint8),
+    )
+
+
+def strings_of(labels: Labels) -> pa.Array:
+    return pa.Array.from_buffers(
+        pa.string(), len(labels), [None, pa.py_buffer(labels.offsets), pa.py_buffer(labels.text)]
     )
 
 

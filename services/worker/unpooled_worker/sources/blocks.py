@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from unpooled.protocol.types import ValueType
+from unpooled_worker.labels import NO_LABELS
 
-from .arrays import Floats, Integers, Mask, strings, to_arrow, to_numpy
+from .arrays import Floats, Integers, Mask, strings_of, to_arrow, to_numpy
 from .dates import DAY
 from .model import Block, Column
 
@@ -86,9 +87,9 @@ def days(micros: Integers) -> Floats:
 class Decoder:
     """Gives a column's values back, as the type `wanted`."""
 
-    def __init__(self, column: Column, wanted: pa.DataType, labels: list[str] | None = None) -> None:
+    def __init__(self, column: Column, wanted: pa.DataType) -> None:
         self.slot, self._holds, self.type = column.slot, column.holds, wanted
-        self._labels = strings(labels or column.labels or []).cast(wanted) if column.labelled else None
+        self._labels = strings_of(column.labels or NO_LABELS).cast(wanted) if column.labelled else None
 
     def __call__(self, values: Floats, exact: Any) -> pa.Array:
         if self._holds == "nothing" or self.type == pa.null():

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -11,14 +13,27 @@ import pyarrow.compute as pc
 
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import LABELLED, ValueType
+from unpooled_worker.disk import Spill
+from unpooled_worker.labels import Labels
 
 from . import dates, notation
-from .arrays import Floats, Integers, Mask, matches, strings, to_arrow, to_numpy, where
+from .arrays import (
+    Floats,
+    Integers,
+    Mask,
+    labels_of,
+    matches,
+    present_in,
+    strings,
+    strings_of,
+    to_numpy,
+    where,
+)
 from .blocks import ARROW_TYPES, days, with_gaps
-from .codes import Labels, tidied
+from .codes import Codebook, tidied
 from .evidence import Evidence, Spot
 from .job import Job, state
-from .model import MAX_LABELS, Column, Known
+from .model import Column, Known
 from .naming import Statements
 from .notation import MARKED, NUMBERS, Sign, Spellings
 from .real_types import Converted, as_doubles, as_text, blank, off_calendar, signs_of, simplified
@@ -44,6 +59,7 @@ class BatchCells:
         self.untyped: set[int] = set()  # the slots whose text may spell something else
         self.stored: set[int] = set()  # of those, the ones that a workbook or SQLite holds as text
         self.texts: dict[int, pa.Array] = {}
+        self._width = len(columns)
         self.parsed = not typed  # the reader has made the numbers from text
         for column, array in columns:
             self._sort(column, array, typed)
@@ -92,13 +108,18 @@ class BatchCells:
 
     def alone(self, row: int) -> bool:
         """Whether one cell is all that a row has, in a table of several columns."""
-        filled = [not self.blank[places[row]] for places in self.places.values()]
-        filled += [array[row].is_valid for array in self.typed.values()]
-        return sum(filled) == 1 and len({*self.places, *self.typed}) > 2
+        return self._filled[row] == 1 and self._width > 2
+
+    @cached_property
+    def _filled(self) -> list[int]:
+        each = chain(
+            (~self.blank[places] for places in self.places.values()), map(present_in, self.typed.values())
+        )
+        return list(sum(each, np.zeros(len(self.lines), np.int64)).tolist())
 
 
 class ColumnReader:
-    def __init__(self, name: str, slot: int, stated: Statements, job: Job) -> None:
+    def __init__(self, name: str, slot: int, stated: Statements, job: Job, spill: Spill) -> None:
         self.name, self.slot, self.job, self._declared = name, slot, job, stated.declared(name)
         self.evidence = Evidence(
             name, job.source, "text" if stated.is_text(name) else self._declared, job.path
@@ -108,8 +129,7 @@ class ColumnReader:
         self.numbered = self.unnamed = self.misread = False
         self.whole = self.flags = True  # its numbers are all integers; all 0 or 1
         self.texts: pa.Array = None  # of the last batch
-        self._labels, self._digits = Labels(), (1, 0)
-        self._stored: dict[float, str] = {}  # the text that each number was stored as
+        self._spill, self._digits = spill, (1, 0)
 
     def begin(self, file: Path, known: Known) -> None:
         """Of the decimal marks, nothing carries over from the files before."""
@@ -191,17 +211,30 @@ class ColumnReader:
                 self._keep_apart(cells, places, np.flatnonzero(present & (values == values)), values)
         return Converted(values, exact)
 
+    @cached_property
+    def _labels(self) -> Codebook:
+        return Codebook(self._spill)
+
+    @cached_property
+    def _stored(self) -> tuple[Codebook, Codebook]:
+        """The texts that numbers were stored as, and those numbers' bytes."""
+        return Codebook(self._spill), Codebook(self._spill)
+
     def _keep_apart(self, cells: BatchCells, places: Integers, rows: Integers, values: Floats) -> None:
         """What was stored as the texts 250.0 and 250.00 may be two codes."""
-        if len(self._stored) > MAX_LABELS or self.evidence.refused:
+        texts, numbers = self._stored
+        if texts.full or self.evidence.refused or not len(rows):
             return
         rows = np.sort(rows[np.unique(places[rows], return_index=True)[1]])
-        texts = cells.spellings.cells.take(to_arrow(places[rows])).to_pylist()
-        for line, value, text in zip(cells.lines[rows].tolist(), values[rows].tolist(), texts, strict=True):
-            if (other := self._stored.setdefault(value, text)) != text:
-                fix = state('the column\'s type as "text" or "scale"')
-                cause = f"two cells of text spell one number differently, as codes may; {fix}"
-                self.refuse(cells.job.error(cause, line, self.name, f"they are {other!r} and {text!r}"))
+        own, every = labels_of(cells.spellings.cells), np.ones(len(rows), np.bool_)
+        bits = Labels(8 * np.arange(len(rows) + 1, dtype=np.int32), (values[rows] + 0.0).view(np.uint8))
+        # The two codes agree until a number has a second spelling.
+        firsts = numbers.encode(bits, np.arange(len(rows), dtype=np.int32), every)
+        if len(second := np.flatnonzero(texts.encode(own, places[rows], every) > firsts)):
+            fix = state('the column\'s type as "text" or "scale"')
+            cause = f"two cells of text spell one number differently, as codes may; {fix}"
+            both = f"they are {texts.labels[int(firsts[second[0]])]!r} and {own[places[rows[second[0]]]]!r}"
+            self.refuse(cells.job.error(cause, int(cells.lines[rows[second[0]]]), self.name, both))
 
     def _present(self, cells: BatchCells, places: Integers) -> Mask:
         if cells.verbatim:
@@ -269,7 +302,7 @@ class ColumnReader:
             return Converted(np.full(len(present), np.nan))
         if self.way.form == "truth":
             spellings = pc.ascii_lower(spellings)
-        values = self._labels.encode(spellings, places, present)
+        values = self._labels.encode(labels_of(spellings), places, present)
         if self._labels.full or self.job.source.person:
             self.texts = spellings.take(with_gaps(places, present))
         return Converted(values, self.texts if self._labels.full else None)
@@ -285,8 +318,8 @@ class ColumnReader:
             holds = "nothing"
         elif (holds == "integer" and not self.whole) or (holds == "decimal" and sum(self._digits) > 38):
             holds = "float"
-        labels = [*self._labels.codes] if holds in LABELLED else None
-        texts = strings(labels) if labels and holds == "text" else None
+        labels = self._labels.labels if holds in LABELLED else None
+        texts = strings_of(labels) if labels and holds == "text" else None
         return Column(
             self.name,
             self.slot,
@@ -295,7 +328,7 @@ class ColumnReader:
             self.numbered,
             next((spot.line for spot in evidence.spots.values()), None),
             labels,
-            self._labels.full,
+            labels is not None and self._labels.full,
             self._digits if holds == "decimal" else (0, 0),
             self._fits(holds, texts),
             "" if texts is None else _numerals(texts),

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from unpooled.protocol.errors import DataError
+from unpooled_worker.disk import Spill
 
 from . import persons
 from .arrays import Floats, Integers, strings, to_arrow
@@ -79,9 +80,13 @@ class DenseTable:
         for at, name in enumerate(names):
             if self._stated.keeps(name):
                 kept.setdefault(name_key(name), at)
+        if self._first is None:
+            self._spill = Spill(job.scratch)
         for key, at in kept.items():
             if key not in self._columns:
-                column = self._columns[key] = ColumnReader(names[at], len(self._columns), self._stated, job)
+                column = self._columns[key] = ColumnReader(
+                    names[at], len(self._columns), self._stated, job, self._spill
+                )
                 column.numbered = given is None and at < width
                 column.unnamed = given is not None and at < width and not given[at].strip()
                 if self._first:

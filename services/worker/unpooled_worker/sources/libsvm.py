@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from unpooled.protocol.errors import DataError
+from unpooled_worker.disk import Spill
 
 from . import tokens
-from .arrays import Floats, Integers, Mask, to_arrow, to_numpy, where, words_of
-from .codes import Labels
+from .arrays import Floats, Integers, Mask, labels_of, to_arrow, to_numpy, where, words_of
+from .codes import Codebook
 from .job import MAX_SPARSE_COLUMNS, Job, state
 from .model import Contents
 from .naming import column_names, distinct
-from .notation import is_number, missing_markers
+from .notation import among, is_number, missing_markers
 from .source import Source, name_key
 from .sparse import SparseTable
 from .streams import body
@@ -48,7 +49,7 @@ class LibsvmReader:
         self._source = source
         self._table = table
         self._job: Job | None = None
-        self._labels: Labels | None = None
+        self._labels: Codebook | None = None
         self._has_qid: bool | None = None
         self._base = 1 if source.index_base is None else source.index_base
         self._highest = -1
@@ -60,7 +61,7 @@ class LibsvmReader:
             lists = any(re.match(r"\d+,\d[\d,]*(\s|$)", line) for line in _sample(head))
             if stated.is_text("label") or (lists and stated.declared("label") != "scale"):
                 job.note("labels", "read as text")
-                self._labels = Labels()
+                self._labels = Codebook(Spill(job.scratch))
             self._table.apply_statements(job, self._mentioned(job))
         with closing(body(job, (source.skip_lines or 0) + 1)) as runs:
             for run in runs:
@@ -75,9 +76,7 @@ class LibsvmReader:
             : 1 + bool(self._has_qid)
         ]
         if self._labels:
-            columns[0] = replace(
-                columns[0], holds="text", labels=[*self._labels.codes], many=self._labels.full
-            )
+            columns[0] = replace(columns[0], holds="text", labels=self._labels.labels, many=self._labels.full)
         features = names or [f"c{index}" for index in range(self._base, self._highest + 1)]
         columns += [
             table.column(name.strip(), slot, not names)
@@ -181,8 +180,10 @@ class LibsvmReader:
             faults.append((past, f"an index is past the {len(source.names):,} columns that names lists"))
         return faults
 
-    def _codes(self, labels: Labels, words: pa.Array) -> Floats:
-        markers = {*missing_markers(self._source), *self._table.stated.missing("label")}
+    def _codes(self, labels: Codebook, words: pa.Array) -> Floats:
+        markers = [*missing_markers(self._source), *self._table.stated.missing("label")]
         encoded = words.dictionary_encode()
-        codes = [np.nan if word in markers else labels.code(word) for word in encoded.dictionary.to_pylist()]
-        return np.array(codes, np.float64).take(to_numpy(encoded.indices))
+        places = to_numpy(encoded.indices)
+        return labels.encode(
+            labels_of(encoded.dictionary), places, ~among(encoded.dictionary, markers)[places]
+        )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unpooled.protocol.types import LABELLED, ValueType
+from unpooled_worker.labels import Labels
 
 MAX_LABELS = 100_000
 Known = dict[tuple[str, Path | None], int]  # what each column's cells have shown, in one file or in all
@@ -46,7 +47,7 @@ class Column:
     declared: Literal["scale", "nominal", "ordinal"] | None = None
     numbered: bool = False  # the file gave no name, so this is c1, c2, ...
     line: int | None = None  # where its first value stands, for errors about its type
-    labels: list[str] | None = None  # in order of appearance
+    labels: Labels | None = None  # in order of appearance
     many: bool = False  # it has more than those, and a later row's code only marks presence
     digits: tuple[int, int] = (0, 0)  # of a decimal, before and after the mark
     fits: tuple[ValueType, ...] = ()  # other types that would hold each of its values

@@ -3,7 +3,7 @@
 import mmap
 import tempfile
 from collections.abc import Iterator
-from itertools import groupby, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from .job import Job
 
 _BATCH_BYTES = 2**22
 _SAMPLE_ROWS = 128
-_UNSEEN_BYTES = 1024  # for a value of a column that begins empty
+_SMALL_BYTES = 256  # a row group's column of this size has no long value
 _ROOM_A_VALUE = 64  # for the decoders: a quarter of the worker's memory
 _MAX_DECODER_BYTES = 2**22  # a dictionary and a page, each as stored and as decoded
 
@@ -32,13 +32,18 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: in
             yield batch.select(places if wanted is None else wanted)
 
     room = max(job.block_values * _ROOM_A_VALUE, 2 * _MAX_DECODER_BYTES)
-    bands, sampled = _bands(file, kept, room) if unique else [kept], 1
+    bands = _bands(file, kept, room) if unique else [kept]
+    texts = {at for at in kept if not pa.types.is_primitive(schema.field(at).type)}
+    stored, row_bytes = _stored_sizes(file, {names[at] for at in texts}), 1
     for band in bands:
-        if texts := [at for at in band if not pa.types.is_primitive(schema.field(at).type)]:
-            sampled += sum(
-                _value_bytes(cells) for batch in islice(read(texts, _SAMPLE_ROWS), 1) for cells in batch
-            )
-    rows = min(rows, max(_BATCH_BYTES // sampled, _SAMPLE_ROWS))
+        if own := [at for at in band if at in texts]:
+            for batch in islice(read(own, _SAMPLE_ROWS), 1):
+                for at, cells in zip(own, batch, strict=True):
+                    mean, group = stored.get(names[at], (0, None))
+                    later = () if group is None else read([at], _SAMPLE_ROWS, [group])
+                    samples = map(_value_bytes, chain([cells], (its.column(0) for its in later)))
+                    row_bytes += max(mean, next(filter(None, samples), 0))
+    rows = min(rows, max(_BATCH_BYTES // row_bytes, _SAMPLE_ROWS))
     if len(bands) == 1:
         yield from read(kept, rows)
         return
@@ -48,7 +53,23 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: in
 
 def _value_bytes(sample: pa.Array) -> int:
     values = sample.dictionary if pa.types.is_dictionary(sample.type) else sample
-    return int(values.nbytes // count) if (count := len(values) - values.null_count) else _UNSEEN_BYTES
+    return int(values.nbytes // count) if (count := len(values) - values.null_count) else 0
+
+
+def _stored_sizes(file: pyarrow.parquet.ParquetFile, names: set[str]) -> dict[str, tuple[int, int]]:
+    """Each column's most bytes a row in any row group, and that group.
+
+    The first rows may be unlike the rest.
+    """
+    places = [at for at, column in enumerate(file.schema) if column.path in names]
+    sizes: dict[str, tuple[int, int]] = {}
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        for chunk in map(group.column, places):
+            if (size := chunk.total_uncompressed_size) > _SMALL_BYTES:
+                found = size // max(group.num_rows, 1), number
+                sizes[chunk.path_in_schema] = max(sizes.get(chunk.path_in_schema, found), found)
+    return sizes
 
 
 def _bands(file: pyarrow.parquet.ParquetFile, kept: list[int], room: int) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -10,12 +10,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from unpooled_worker.aggregates.summary import Summary
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Page
 from unpooled_worker.sources import Block, Column, Contents, until_sure
 from unpooled_worker.sources.model import Known
 
 from .arrow_pages import page_of
-from .shard import store_columns, storing
+from .shard import label_arrays, store_columns
 
 Emit = Callable[[Block], None]
 Fill = Callable[[Emit, Known], Contents]
@@ -57,16 +58,22 @@ def _write(folder: Path, threads: int, fill: Fill, known: Known) -> Page:
         table = fill(emit, known)
         settle(0)
     pa.default_memory_pool().release_unused()
-    content.update(_identity(table.columns).encode())
+    for piece in _identity(table.columns):
+        content.update(piece.encode())
     columns = [
-        {k: v for k, v in vars(column).items() if v != _DEFAULTS.get(k, MISSING)} for column in table.columns
+        {k: v for k, v in vars(column).items() if k != "labels" and v != _DEFAULTS.get(k, MISSING)}
+        for column in table.columns
     ]
     facts = {"pages": len(bounds), "version": content.hexdigest()[:16], "people": people, "bounds": bounds}
-    return Page(0, table.rows, summary.arrays(), facts | {"table": vars(table) | {"columns": columns}})
+    arrays = summary.arrays() | label_arrays(table.columns)
+    return Page(0, table.rows, arrays, facts | {"table": vars(table) | {"columns": columns}})
 
 
-def _identity(columns: list[Column]) -> str:
-    """For plain numbers and text, this is part of format 1 of boosting's checkpoints."""
+def _identity(columns: list[Column]) -> Iterator[str]:
+    """A list of dicts as `repr` writes it, piece by piece.
+
+    For plain numbers and text, this is part of format 1 of boosting's checkpoints.
+    """
     names = {
         "integer": "numbers",
         "float": "numbers",
@@ -74,12 +81,14 @@ def _identity(columns: list[Column]) -> str:
         "decimal": "numbers",
         "truth": "text",
     }
-    first = ("name", "slot", "holds", "declared", "numbered", "line", "labels")
-    return repr(
-        [
-            {key: getattr(column, key) for key in first}
-            | {"holds": names.get(column.holds, column.holds)}
-            | ({"fault": column.fault} if column.fault else {})
-            for column in columns
-        ]
-    )
+    yield "["
+    for at, column in enumerate(columns):
+        facts = {
+            key: getattr(column, key) for key in ("name", "slot", "holds", "declared", "numbered", "line")
+        }
+        yield ", " * bool(at) + repr(facts | {"holds": names.get(column.holds, column.holds)})[:-1]
+        yield ", 'labels': " + ("None" if column.labels is None else "[")
+        for code, label in enumerate(column.labels or ()):
+            yield f", {label!r}" if code else repr(label)
+        yield "]" * (column.labels is not None) + f", 'fault': {column.fault!r}" * bool(column.fault) + "}"
+    yield "]"

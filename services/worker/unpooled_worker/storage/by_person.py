@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unpooled_worker.disk import storing
 from unpooled_worker.sources import Block, Contents
 from unpooled_worker.sources.blocks import rows_of, stacked
 from unpooled_worker.sources.model import Known
@@ -16,7 +17,6 @@ from .arrow_pages import block_of, page_of
 from .building import Emit, Fill
 from .page_files import fetch, write
 from .scratch import scratch
-from .shard import storing
 
 _PAGES_AT_ONCE = 2
 

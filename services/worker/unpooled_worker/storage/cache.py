@@ -25,6 +25,7 @@ import filelock
 
 from unpooled.protocol.errors import DataError, StorageError
 from unpooled.settings import BUSY_SECONDS
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources import Source, watched
 from unpooled_worker.sources.databases import is_server
@@ -34,11 +35,11 @@ from .checkpoints import PREFIX
 from .engine import Engine, outcome
 from .page_files import Damaged, fetch, forget, forget_deleted, stamp, write
 from .scratch import sweep
-from .shard import MANIFEST, Shard, storing
+from .shard import MANIFEST, Shard
 lazy from .loading import build
 
 # Change it with anything that alters what a source's pages hold. Boosting checkpoints lie among them.
-FORMAT = 3, "0.2.0"
+FORMAT = 4, "0.2.0"
 _EARLIER_FORMATS = [(1, "0.1.0")]  # whose checkpoints are taken over
 # The keys that a source had in 0.1.0. A later one is part of its folder's name only when it is set.
 _FIRST_KEYS = {

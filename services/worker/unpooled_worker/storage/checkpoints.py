@@ -15,10 +15,10 @@ import numpy as np
 
 from unpooled.exact.pool import MaskedPool
 from unpooled_worker.arrays import Arrays
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Page
 
 from .page_files import Damaged, fetch, forget, write
-from .shard import storing
 
 FORMAT = 1, "0.1.0"  # and the release that began it
 PREFIX = "boost-checkpoint"

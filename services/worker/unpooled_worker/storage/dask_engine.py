@@ -20,9 +20,9 @@ from unpooled.bridge import LoopThread
 from unpooled.protocol.errors import StorageError
 from unpooled.runtime import VERSION
 from unpooled.settings import ABSENT_SECONDS, BUSY_SECONDS
+from unpooled_worker.disk import storing
 
 from .engine import Engine
-from .shard import storing
 
 _ANSWER_SECONDS = 10
 _RECOUNT_SECONDS = 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,21 +10,25 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import numpy as np
+lazy import pyarrow as pa
 
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import ValueType
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Page, Watch
-from unpooled_worker.sources import Block, Contents, Source
+from unpooled_worker.sources import Block, Column, Contents, Source
 from unpooled_worker.sources.job import Job
 from unpooled_worker.sources.model import Known
+lazy from unpooled_worker.sources.arrays import batch_of, strings
 lazy from unpooled_worker.sources.blocks import ARROW_TYPES, Decoder, with_slots
 lazy from unpooled_worker.sources.dense import DenseTable
 
 from .page_files import Damaged, fetch, forget, write
-from .shard import MANIFEST, Pages, Shard, storing
+from .shard import MANIFEST, Pages, Shard
 lazy from .arrow_pages import batches_of, block_of
 lazy from .building import Emit, write_pages
 
@@ -96,37 +101,57 @@ def _build(folder: Path, make: Make, watch: Watch, again: bool = True) -> None:
             lock.release()
 
 
-def typed_table(source: Source, names: list[str], page_values: int, emit: Emit, known: Known) -> DenseTable:
+def typed_table(
+    source: Source, names: list[str], page_values: int, folder: Path, emit: Emit, known: Known
+) -> DenseTable:
     """For batches whose values are to be taken as they are."""
     table = DenseTable(source, emit, known, verbatim=True)
-    table.begin(Job(source, source.path, page_values, 1, lambda _: None, {}, "row"), names, len(names))
+    table.begin(
+        Job(source, source.path, page_values, 1, lambda _: None, {}, "row", folder), names, len(names)
+    )
     return table
 
 
-def recoded(
-    shard: Shard, changes: dict[int, tuple[ValueType, list[str] | None]], folder: Path, watch: Watch
-) -> Page:
+class Change(NamedTuple):
+    holds: ValueType
+    whole: bool  # 1.0 becomes 1
+    folded: bool  # into lower case
+
+    def respelled(self, label: str) -> str:
+        label = re.sub(r"^(-?\d+)\.0$", r"\1", label) if self.whole else label
+        return label.lower() if self.folded else label
+
+
+def _changed(column: Column, change: Change, page: Page) -> pa.Array:
+    wanted = ARROW_TYPES["text" if change.holds == "long" else change.holds]
+    respelled = column.labelled and (change.whole or change.folded)
+    ((cells,),) = batches_of(page, [Decoder(column, pa.string() if respelled else wanted)])
+    if not respelled:
+        return cells
+    encoded = cells.dictionary_encode()
+    return (
+        strings([*map(change.respelled, encoded.dictionary.to_pylist())]).cast(wanted).take(encoded.indices)
+    )
+
+
+def recoded(shard: Shard, changes: dict[int, Change], folder: Path, watch: Watch) -> Page:
     """With a new type, and perhaps new labels, for the columns at these places. Every page keeps its rows."""
     columns, source = [*shard.table.columns], Source(path=shard.source.path)
-    decoders = {
-        at: Decoder(columns[at], ARROW_TYPES["text" if holds == "long" else holds], labels)
-        for at, (holds, labels) in changes.items()
-    }
     if shard.table.sparse:
-        name = columns[min(decoders)].name
+        name = columns[min(changes)].name
         raise DataError(f"the column {name!r} of a sparse file is not written as the other parties write it")
 
     def fill(emit: Emit, known: Known) -> Contents:
         made: list[Block] = []
-        table = typed_table(source, [columns[at].name for at in decoders], 2**62, made.append, known)
+        table = typed_table(source, [columns[at].name for at in changes], 2**62, folder, made.append, known)
         for page in shard.pages.each(watch):
-            for batch in batches_of(page, [*decoders.values()]):
-                table.add(batch, np.arange(batch.num_rows))
+            cells = [_changed(columns[at], change, page) for at, change in changes.items()]
+            table.add(batch_of(cells, page.rows), np.arange(page.rows))
             table.flush()
             if made:  # or the rows must be read again
-                emit(with_slots(block_of(page), [d.slot for d in decoders.values()], made.pop()))
-        for at, new in zip(decoders, table.finish({}).columns, strict=True):
-            columns[at] = replace(columns[at], holds=changes[at][0], labels=new.labels, many=new.many)
+                emit(with_slots(block_of(page), [columns[at].slot for at in changes], made.pop()))
+        for at, new in zip(changes, table.finish({}).columns, strict=True):
+            columns[at] = replace(columns[at], holds=changes[at].holds, labels=new.labels, many=new.many)
         return replace(shard.table, columns=columns)
 
     return write_pages(folder, shard.pages.engine.threads, fill)

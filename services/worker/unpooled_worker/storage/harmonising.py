@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.syntax import as_sql, every, quoted
+from unpooled_worker.disk import storing
 from unpooled_worker.sources import Column, Contents, Source, read
 from unpooled_worker.sources.blocks import Decoder, arrow_type
 from unpooled_worker.sources.dense import DenseTable
@@ -27,7 +28,7 @@ from .building import Emit, write_pages
 from .engine import Engine
 from .page_files import write
 from .scratch import scratch
-from .shard import MANIFEST, Shard, storing
+from .shard import MANIFEST, Shard
 
 _BATCH_VALUES = 2**18
 _BYTES_A_PAGE_VALUE = 128  # half of the worker's memory
@@ -167,7 +168,7 @@ def harmonised(
         stated = Source(path=source.path, person=source.person, types=types, leave_out=left_out)
         table = DenseTable(stated, emit, known)
         kept = table.begin(
-            Job(stated, source.path, page_values, threads, progress, notes, "row"), names, len(names)
+            Job(stated, source.path, page_values, threads, progress, notes, "row", folder), names, len(names)
         )
         for at in faults.keys() & kept:
             if source.person and name_key(names[at]) == name_key(source.person):

@@ -11,11 +11,11 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Kind, Page
 
 from .page_files import forget
 from .scratch import sweep
-from .shard import storing
 
 Forms = Sequence[tuple[str, tuple[int, ...]]]  # each array's type and shape, with -1 for the rows
 

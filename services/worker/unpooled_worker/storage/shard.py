@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from unpooled.protocol.errors import StorageError
 from unpooled_worker.aggregates.summary import Summary
+from unpooled_worker.arrays import Arrays
+from unpooled_worker.disk import Spill, storing
+from unpooled_worker.labels import Labels
 from unpooled_worker.pages import COLUMNS, Kind, Page, Watch
 from unpooled_worker.sources import Column, Contents, Source
 
@@ -16,19 +18,32 @@ from .engine import Engine
 from .page_files import Damaged, fetch, load, path_of, write
 
 MANIFEST = "manifest"
-
-
-@contextmanager
-def storing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = error.strerror or "an I/O error"
-        raise StorageError(f"the page cache in FEDERATED_CACHE_DIR cannot be used: {reason}") from None
+_LABEL_PARTS = "offsets", "text"
 
 
 def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary]:
     return write(path_of(COLUMNS, folder, number), page), Summary.of(page)
+
+
+def label_arrays(columns: list[Column]) -> Arrays:
+    """For the manifest."""
+    return {
+        f"{part} {at}": getattr(column.labels, part)
+        for at, column in enumerate(columns)
+        if column.labels is not None
+        for part in _LABEL_PARTS
+    }
+
+
+def _stored_labels(manifest: Page, spill: Spill) -> Iterator[Labels | None]:
+    """Copies, since they are kept and the manifest is not checked again."""
+    for at in range(len(manifest.facts["table"]["columns"])):
+        names = [f"{part} {at}" for part in _LABEL_PARTS]
+        yield (
+            Labels(*(spill.copy(manifest.arrays[name]) for name in names))
+            if names[0] in manifest.arrays
+            else None
+        )
 
 
 def _on_page[T](
@@ -110,10 +125,13 @@ class Shard:
 
     @classmethod
     def open(cls, source: Source, folder: Path, engine: Engine) -> Self:
-        manifest = fetch(folder / MANIFEST)
+        manifest = fetch(folder / MANIFEST, keep=False)
         table = manifest.facts["table"]
         tuples = ("digits", "fits")
-        columns = [Column(**c | {key: tuple(c[key]) for key in tuples if key in c}) for c in table["columns"]]
+        columns = [
+            Column(**c | {key: tuple(c[key]) for key in tuples if key in c} | {"labels": labels})
+            for c, labels in zip(table["columns"], _stored_labels(manifest, Spill(folder)), strict=True)
+        ]
         return cls(
             source,
             Contents(**table | {"columns": columns}),

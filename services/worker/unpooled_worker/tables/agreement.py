@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool
 from unpooled_worker.aggregates.powers import Span
+from unpooled_worker.labels import NO_LABELS, Labels
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import Split
 from unpooled_worker.storage.derived import DerivedShards
@@ -46,7 +47,7 @@ class Agreement:
     # This party's own place in the table.
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
     slots: NDArray[np.int64]
-    labels: list[list[str] | None]  # for each column, what its codes stand for; None if too many
+    labels: list[Labels | None]  # for each column, what its codes stand for; None if too many
     remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -109,10 +110,10 @@ class Agreement:
             clashes = case_clashes(pool, columns, table, slots, max_levels)
         folded = clashes if stated == {"merge"} else set()
         shard = conformed(shard, columns, rank, folded, derived, watch)
-        labels: list[list[str] | None] = [[]] * len(slots)
+        labels: list[Labels | None] = [NO_LABELS] * len(slots)
         for place, column in zip(columns.places[rank].tolist(), shard.table.columns, strict=True):
             if columns.text[place]:
-                labels[place] = None if column.many else column.labels or []
+                labels[place] = None if column.many else column.labels or NO_LABELS
         sizes = np.array([table.rows, shard.people] if own.split == "rows" else [], np.int64)
         sizes, ((low, high),) = pool.together(
             partial(pool.sum, sizes), partial(pool.span, [shard.pages.summary.span])

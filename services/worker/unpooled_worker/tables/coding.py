@@ -1,6 +1,6 @@
 """A column's values as a few codes that mean the same at every party, and rows as parts by those codes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -43,7 +43,9 @@ class Coder:
         return cls(size, edges.ravel(), listed)
 
     @classmethod
-    def of_labels(cls, size: int, codes: dict[Label, int], own_labels: list[str] | None, other: int) -> Self:
+    def of_labels(
+        cls, size: int, codes: dict[Label, int], own_labels: Iterable[str] | None, other: int
+    ) -> Self:
         """`own_labels` has what this party's values stand for, or is None in a column of numbers or dates."""
         if own_labels is None:
             held = {days_of(x) if isinstance(x, str) else x: code for x, code in codes.items()}
@@ -161,8 +163,9 @@ def _presence(table: Table, terms: Sequence[Term]) -> Flags:
         column = table.column_of(term)
         labels = table.agreed.parties if column < 0 else table.agreed.labels[column]
         table.require_sound(np.array([column]), labels=True)
-        own, folded = set(labels or ()), column in table.agreed.folded
-        for level in map(str, term.levels or ()):
+        levels, folded = [*map(str, term.levels or ())], column in table.agreed.folded
+        own = {*levels, *map(str.lower, levels)}.intersection(labels or ())
+        for level in levels:
             lower = level.lower() in own and (folded or level.lower() in TRUTH)
             flags.append([labels is None, level in own, lower])
     return table.pool.any(np.array(flags)) if flags else np.zeros((0, 3), np.bool_)

@@ -33,7 +33,10 @@ def _derive(table: sources.Contents, page: Page) -> Arrays:
         if column.labels and not column.many:  # a code depends on where the label first stood
             run = slice(*page.starts[column.slot : column.slot + 2])
             codes = np.nan_to_num(page.values[run], nan=-1).astype(np.int64)
-            cells[run] = np.append(_hashes(column.labels), np.uint64(1))[codes]
+            hashes = np.ones(len(column.labels) + 1, np.uint64)
+            here = np.flatnonzero(np.bincount(codes + 1)[1:])
+            hashes[here] = _hashes(map(column.labels.__getitem__, here.tolist()))
+            cells[run] = hashes[codes]
         elif column.many:
             names[column.slot] = 0
     slots = owners(page.starts)

@@ -12,15 +12,16 @@ from unpooled_worker.aggregates.profile import Profile
 from unpooled_worker.aggregates.summary import MISSING, Summary
 from unpooled_worker.aggregates.values import ColumnValues, SortedPages
 from unpooled_worker.arrays import Arrays, Flags, Floats, Integers, starts_of
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import COLUMNS, SORTED, Kind, Page, Watch, sort_runs
 from unpooled_worker.storage.row_store import RowStore as RowStore
 from unpooled_worker.storage.scratch import scratch
-from unpooled_worker.storage.shard import Pages, store_columns, storing
+from unpooled_worker.storage.shard import Pages, store_columns
 
 from .coding import Coder, Partition, slot_of, stated_factors
 from .row_keys import keyed_pages
 from .schema import ABSENT
-from .table import Table
+from .table import FEWER, Table
 
 # A person's rows are counted up to the next of these, so that no party learns the exact number.
 _SIZES = np.unique(np.ceil(1.2 ** np.arange(130)).astype(np.int64))
@@ -202,6 +203,7 @@ class Rows:
             [agreed.labels[column] for column in columns.tolist()],
             agreed.span,
             agreed.rows,
+            partial(self.table.require_answer_memory, what="counting the levels", advice=FEWER),
         )
 
     def values_by(

@@ -1,17 +1,16 @@
 """Parties may spell one value differently. What is surely the same is merged; letter case is found out."""
 
-import re
 from functools import partial
 
 import numpy as np
 
 from unpooled.exact.pool import MaskedPool
-from unpooled.protocol.types import LABELLED, ValueType
+from unpooled.protocol.types import LABELLED
 from unpooled_worker.aggregates.tally import item_bits, tally
 from unpooled_worker.arrays import Integers
 from unpooled_worker.pages import Watch
-from unpooled_worker.sources import Contents
-from unpooled_worker.storage.derived import DerivedShards, recoded
+from unpooled_worker.sources import Column, Contents
+from unpooled_worker.storage.derived import Change, DerivedShards, recoded
 from unpooled_worker.storage.shard import Shard
 
 from .schema import ABSENT, Columns
@@ -57,26 +56,29 @@ def case_clash(name: str) -> str:
     )
 
 
+def _respells(change: Change, column: Column) -> bool:
+    if not change.whole and not change.folded:
+        return False
+    return column.many or any(change.respelled(label) != label for label in column.labels or ())
+
+
 def conformed(
     shard: Shard, columns: Columns, rank: int, folded: set[int], derived: DerivedShards, watch: Watch
 ) -> Shard:
     """The shard itself or, where its doubles mean something else than the other parties', a copy."""
-    changes: dict[int, tuple[ValueType, list[str] | None]] = {}
+    changes: dict[int, Change] = {}
     for at, (place, column) in enumerate(
         zip(columns.places[rank].tolist(), shard.table.columns, strict=True)
     ):
-        labels, holds = column.labels, columns.holds[place]
+        holds = columns.holds[place]
         if column.holds in (holds, "nothing") and place not in folded and place not in columns.whole:
             continue
-        if labels and place in columns.whole:
-            labels = [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]
-        if labels and place in folded:
-            labels = [*map(str.lower, labels)]
         retyped = column.holds not in (holds, "nothing") and (
             column.labelled or holds in LABELLED or column.holds == "single"
         )
-        if place not in columns.faults and (retyped or labels != column.labels):
-            changes[at] = holds, labels
+        change = Change(holds, place in columns.whole, place in folded)
+        if place not in columns.faults and (retyped or _respells(change, column)):
+            changes[at] = change
     if not changes:
         return shard
     return derived.shard([shard], changes, partial(recoded, shard, changes), watch)

@@ -4,6 +4,7 @@ import math
 import re
 import tempfile
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from unpooled.protocol.errors import DataError
 from unpooled.protocol.types import DATED, date_text
 from unpooled_worker.aggregates.summary import MISSING, NEGATIVE, POSITIVE, Summary
+from unpooled_worker.disk import storing
 from unpooled_worker.sources import Column, Source, watched
 from unpooled_worker.sources.writers import is_being_written, wait_out_pause
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.loading import build
 from unpooled_worker.storage.page_files import forget, stamp, write
-from unpooled_worker.storage.shard import MANIFEST, Shard, storing
+from unpooled_worker.storage.shard import MANIFEST, Shard
 
 _PAGE_VALUES = 2**20
 _FIRST_LABELS = 10
@@ -60,7 +62,7 @@ def _report(column: Column, summary: Summary, at: int, rows: int) -> dict[str, A
     if labels := column.labels:
         return found | {
             "categories": None if column.many else len(labels),
-            "first_labels": labels[:_FIRST_LABELS],
+            "first_labels": [*islice(labels, _FIRST_LABELS)],
         }
     if missing == rows:
         return found

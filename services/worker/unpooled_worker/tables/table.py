@@ -21,6 +21,7 @@ from .agreement import Agreement
 from .schema import Columns
 from .spellings import case_clash
 
+FEWER = "take fewer columns or groups"
 _MAX_REMEMBERED = 32
 _ORDINARY_ANSWER_BYTES = 50_000_000
 

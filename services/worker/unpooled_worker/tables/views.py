@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageError
 from unpooled.protocol.syntax import every, expression, quoted
 from unpooled.protocol.views import SplitSide, View
+from unpooled_worker.disk import storing
 from unpooled_worker.pages import Page, Watch
 from unpooled_worker.sources import Block, Column, Contents, Source
 from unpooled_worker.sources.arrays import to_arrow, to_numpy
@@ -27,7 +28,7 @@ from unpooled_worker.storage.building import Emit, write_pages
 from unpooled_worker.storage.by_person import in_whole_people
 from unpooled_worker.storage.derived import DerivedShards, typed_table
 from unpooled_worker.storage.scratch import scratch
-from unpooled_worker.storage.shard import Shard, storing
+from unpooled_worker.storage.shard import Shard
 
 from .agreement import PERSON, Agreed
 from .draws import draws, on_sides, page_people
@@ -175,7 +176,7 @@ def _fill(
     def add(block: Block) -> None:
         emit(passing.with_passed(base.shard, block) if passed else block)
 
-    table = typed_table(Source(path=VIEW), names, page_values, add, known)
+    table = typed_table(Source(path=VIEW), names, page_values, work, add, known)
     sql = f"select {', '.join(map(quoted, [*names, partitions.PERSON]))} from ({plan['sql']})"
     sides, named = [SplitSide(**side) for side in order["sides"]], bool(base.shard.person)
     if sides and not named:
