@@ -181,3 +181,12 @@ async def test_the_tracker_checks_its_own_health(federation, holder):
     assert await command("health", settings=own | {"server_address": federation.address}) == (0, "")
     with pytest.raises(LinkError, match="not serving"):
         await probe(TrackerSettings.load(**own, server_address=federation.closed_port()))
+
+
+async def test_a_tracker_whose_certificate_is_revoked_is_not_healthy(federation):
+    await federation.start()
+    own = TrackerSettings.load(world_size=2, server_address=federation.address, **federation.files["tracker"])
+    await probe(own)
+    federation.revoke("tracker")
+    with pytest.raises(LinkError, match="own certificate is revoked"):
+        await probe(own)

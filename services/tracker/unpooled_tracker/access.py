@@ -13,11 +13,12 @@ lazy from unpooled.security.identity import Member, Trust
 class Access:
     def __init__(self, settings: TrackerSettings) -> None:
         self._world_size = settings.world_size
-        self._trust = None
+        self._trust, self.own_is_revoked = None, False
         if settings.client_cert_path and settings.server_cert_path:
             self._trust = Trust(settings.client_cert_path, settings.crl_path)
             # Fails now, and not at the first call, if the list is not from the authority that issues.
-            self._trust.is_revoked(read_certificate(settings.server_cert_path).public_bytes(Encoding.DER))
+            own = read_certificate(settings.server_cert_path).public_bytes(Encoding.DER)
+            self.own_is_revoked = self._trust.is_revoked(own)
 
     def member(self, connection: Connection) -> Member | None:
         try:

@@ -28,7 +28,8 @@ def _only_serves(path: Path) -> bool:
 
 
 async def probe(settings: TrackerSettings) -> None:
-    Access(settings)  # reads the revocation list, without which the tracker refuses every call
+    if Access(settings).own_is_revoked:  # this also fails if the list cannot be used, as every call would
+        raise LinkError("the tracker's own certificate is revoked, so members refuse it; enrol it anew")
     host, port = settings.server_address
     address = Address(_LOOPBACK_OF.get(host, host), port)
     client = ClientSettings.model_construct(
