@@ -101,6 +101,7 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
         lambda: numbers(200_000, 21),
         lambda data: data.mixed(f"x20 ~ {terms(20)} + (1 | @party)"),
     ),
+    "boost on 20,000 columns": (lambda: numbers(300, 20_000), lambda data: data.boost("y", trees=3)),
     "boost on 500 columns": (lambda: numbers(10_000, 500), lambda data: data.boost("y", trees=3)),
     "boost on 200 columns": (lambda: numbers(30_000, 200), lambda data: data.boost("y", trees=3)),
     "evaluate on 900,000 rows": (

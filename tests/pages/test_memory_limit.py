@@ -84,3 +84,20 @@ async def test_what_cannot_fit_is_refused_and_less_of_it_is_served(monkeypatch):
                 await ask()
         found = (await data.corr(columns=names[:20])).to_pandas()
         np.testing.assert_allclose(found, frame[names[:20]].corr(), atol=1e-12)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+async def test_a_table_too_wide_to_boost_is_refused_though_a_page_has_few_rows(monkeypatch, tmp_path, sparse):
+    monkeypatch.delattr(CutFinder, "cut")
+    values, path = (
+        np.random.default_rng(0).random((60, 2000)),
+        tmp_path / f"wide.{'svm' if sparse else 'npy'}",
+    )
+    if sparse:
+        pairs = (" ".join(f"{at}:{value:.4f}" for at, value in enumerate(row, 1)) for row in values)
+        path.write_text("".join(f"{at} {line}\n" for at, line in enumerate(pairs)))
+    else:
+        np.save(path, values)
+    async with cluster([path], memory_limit="16MB", page_values=8000) as running:
+        with pytest.raises(LimitError, match="histograms of up to"):
+            await running.data.boost("label" if sparse else "c1")

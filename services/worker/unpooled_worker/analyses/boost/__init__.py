@@ -8,15 +8,15 @@ from unpooled_worker.findings import Release
 from unpooled_worker.tables.table import Table
 
 from .cross_validation import cross_validated
-from .growth import require_room
 from .plan import make_plan
+from .room import foreseen_cuts, require_room
 from .training import Training
 
 
 def compute(request: Boost, table: Table, release: Release) -> Ensemble:
     plan = make_plan(request, table, release)
     request, earlier = plan.request, plan.earlier
-    require_room(request, plan)
+    require_room(request, plan, foreseen_cuts(request, plan))
     training, trials, best = (
         cross_validated(table, plan) if request.folds else (Training(request, table, plan).run(), [], 0)
     )

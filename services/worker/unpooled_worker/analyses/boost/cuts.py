@@ -79,12 +79,17 @@ class CutFinder:
     least: int  # rows in a bin; above 1, no cut is a value that fewer rows have
     sparse: bool  # a missing value counts as 0
     memory: int
+    require_room: Callable[[int], None]  # for so many cuts
 
     def cut(self, slots: Integers, weighing: CutWeights | None) -> tuple[NDArray[np.float32], Integers]:
         """Every slot's ascending cuts, and how many each has. A value below a cut is in an earlier bin."""
         step = min(max(self.memory // (self.max_bin * _BYTES_A_BIN), 1), _MAX_AT_ONCE)
-        parts = [self._cut(slots[at : at + step], weighing) for at in range(0, len(slots), step)]
-        cuts, sizes = zip((np.zeros(0, np.float32), slots[:0]), *parts, strict=True)
+        parts, found = [(np.zeros(0, np.float32), slots[:0])], 0
+        for at in range(0, len(slots), step):
+            self.require_room(found)
+            parts.append(self._cut(slots[at : at + step], weighing))
+            found += len(parts[-1][0])
+        cuts, sizes = zip(*parts, strict=True)
         return np.concatenate(cuts), np.concatenate(sizes)
 
     def _cut(self, slots: Integers, weighing: CutWeights | None) -> tuple[NDArray[np.float32], Integers]:

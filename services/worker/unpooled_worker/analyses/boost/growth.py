@@ -4,65 +4,19 @@ import numpy as np
 
 from unpooled.analyses.boost import Boost
 from unpooled.exact.pool import MaskedPool
-from unpooled.protocol.errors import LimitError
 from unpooled_worker.arrays import Integers
-from unpooled_worker.pages import Page
 
 from .constraints import Leeway
 from .forest import Forest
 from .gradients import Scale
 from .packing import pool_histograms
 from .plan import Plan
+from .room import lanes, nodes_at_once
 from .sample import Sample
 from .scan import accumulate
 from .splits import Splits, Terms, best_splits
 
 _NOTHING = np.zeros(0, np.int64)
-_SPARE_HISTOGRAMS = 12  # for each node in hand: those of the pages in flight, and the words on the wire
-
-
-def _lanes(plan: Plan) -> int:
-    return 3 if plan.least > 1 else 2
-
-
-def _bytes_a_cell(request: Boost, plan: Plan) -> int:
-    """Half the memory is for histograms. Each level above the nodes in hand holds two for each of them."""
-    return 2 * 8 * _lanes(plan) * (2 * request.max_depth + _SPARE_HISTOGRAMS)
-
-
-def _too_many(request: Boost, plan: Plan, cells: int, extent: str) -> LimitError:
-    return LimitError(
-        f"histograms of {extent}{cells:,} bins need a FEDERATED_MEMORY_LIMIT of "
-        f"{cells * _bytes_a_cell(request, plan) // 10**6 + 1}MB at every party; "
-        "raise it, or lower max_bin, max_depth or the number of columns"
-    )
-
-
-def nodes_at_once(request: Boost, plan: Plan, cells: int) -> int:
-    if not (nodes := plan.memory // (cells * _bytes_a_cell(request, plan))):
-        raise _too_many(request, plan, cells, "")
-    return nodes
-
-
-def _page_bins(page: Page, slots: Integers, most: int) -> int:
-    """How many bins more than two the page's own quantiles would give the columns that fill it."""
-    runs = (
-        page.values[begin:end] for begin, end in zip(*page.bounds(slots), strict=True) if end - begin >= most
-    )
-    return sum(max(len(np.unique(np.sort(run)[:: -(-len(run) // most)])) - 2, 0) for run in runs)
-
-
-def require_room(request: Boost, plan: Plan) -> None:
-    """Before the long search for cuts, by this party's first page. The error tells nothing of that page."""
-    (rows, reading), width = plan.readings[0], len(plan.features)
-    room, most = (
-        plan.memory // _bytes_a_cell(request, plan),
-        min(request.max_bin, rows.count // (plan.least or 1)),
-    )
-    if width * (most + 2) > room:
-        pages = rows.map(_page_bins, reading.features.slots, max(most, 1))
-        if 2 * width > room or 2 * width + next(pages, 0) > room:
-            raise _too_many(request, plan, width * (most + 2), "up to ")
 
 
 class Growth:
@@ -80,7 +34,7 @@ class Growth:
     ) -> None:
         self._request, self._plan, self._pool, self._sample = request, plan, pool, sample
         self._counts, self._scale, self._rounds = counts, scale, rounds
-        self._bins, self._lanes = sample.index.bins, _lanes(plan)
+        self._bins, self._lanes = sample.index.bins, lanes(plan)
         self._terms = Terms(
             float(np.ldexp(1.0, scale.units[0])),
             float(np.ldexp(1.0, scale.units[1])),

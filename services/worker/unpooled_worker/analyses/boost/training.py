@@ -19,6 +19,7 @@ from .gradients import LOSSES, SQUARED, Scale, differentiate
 from .growth import Growth
 from .metrics import measure
 from .plan import Plan
+from .room import require_room
 from .run_name import run_name
 from .sample import Sample
 from .scratch import Scratch
@@ -107,7 +108,13 @@ class Training:
         plan, slots = self._plan, self._train.features.slots
         sizes = np.array([len(plan.categories.get(name, ())) + 1 for name in plan.features])
         finder = CutFinder(
-            self._train.rows, self._pool, self._request.max_bin, plan.least, plan.sparse, plan.memory
+            self._train.rows,
+            self._pool,
+            self._request.max_bin,
+            plan.least,
+            plan.sparse,
+            plan.memory,
+            partial(require_room, self._request, plan),
         )
         cuts, counts = finder.cut(slots[sizes == 1], weighing)
         sizes[sizes == 1] = counts + 2
