@@ -23,7 +23,7 @@ from .texts import pooled_texts
 from .values import ColumnValues
 
 _MERGE_AT = 1 << 17
-_BYTES_A_CELL = 150  # while they are merged
+_BYTES_A_CELL = 250  # while they are merged with as many again
 
 
 @dataclass(frozen=True)
