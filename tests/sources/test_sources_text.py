@@ -367,3 +367,11 @@ def test_heavy_libraries_stay_unloaded(tmp_path):
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(path), tmp_path / "data.parquet")
     others = [tmp_path / "data.parquet", save(tmp_path, "1 1:2\n", "data.svm")]
     subprocess.run([sys.executable, "-c", script, path, *others], check=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_rare_missing_marker_may_first_come_late(tmp_path, threads):
+    path = save(tmp_path, "a,b\n" + "1.5,2\n" * 10_000 + "#REF!,.a\nNA,3\n")
+    loaded = Loaded(path, block_values=10**6, threads=threads)
+    np.testing.assert_array_equal(loaded.matrix[-3:], [[1.5, 2], [np.nan, np.nan], [np.nan, 3]])
+    assert loaded.holds == {"a": "float", "b": "integer"}

@@ -17,13 +17,14 @@ from .arrays import Integers, batch_of, joined, matches, to_arrow, to_numpy, whe
 from .dense import DenseTable
 from .dialect import SPACES, find_dialect
 from .job import Job, state
-from .notation import PADDING, is_number, missing_markers
+from .notation import DEFAULT_MISSING, PADDING, is_number, missing_markers
 from .records import records
 from .streams import CHUNK_BYTES, Lines, body
 
 _MAX_CHUNK_BYTES = 2**22
 _BYTES_PER_COLUMN = 2**12  # a wide file needs longer chunks, as each costs some time per column
 _FIRST_CELLS = 2**13
+_RARE_MARKERS = frozenset(DEFAULT_MISSING) - {"NA", "NULL", "."}
 
 
 def read_delimited(job: Job, head: list[str], table: DenseTable, empty: float | None = None) -> int:
@@ -88,13 +89,16 @@ def _without_blanks(
     return where(texts, ~blank), run.numbers[~blank]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Parser:
     job: Job
     separator: str
     width: int
     kept: list[int]
     markers: list[str]
+    rare: Container[str] = (
+        _RARE_MARKERS  # left out until a chunk fails, since Arrow indexes them for each column
+    )
 
     def parse(self, texts: pa.Array, lines: Integers, marks: list[str | None]) -> pa.RecordBatch:
         """Numbers for the columns that have a mark, if all of those are plain, and text otherwise."""
@@ -108,11 +112,13 @@ class _Parser:
         ]
         if self.separator == SPACES:
             return self._split_at_spaces(texts, lines, kinds)
-        for attempt in [kinds, []] if kinds else [[]]:
+        attempts = [(kinds, self.rare)] * bool(self.rare) + [(kinds, ())] if kinds else []
+        for attempt, rare in [*attempts, ([], _RARE_MARKERS)]:
             with suppress(pa.ArrowInvalid):
-                batch = self._split(data, attempt, mark)
+                batch = self._split(data, attempt, mark, [m for m in self.markers if m not in rare])
                 if batch.num_rows == len(lines):
                     return batch if self.kept else batch.select([])
+            self.rare = ()
         unquoted = pc.replace_substring_regex(texts, '"[^"]*"', "")
         raise self._ragged(texts, lines, to_numpy(pc.count_substring(unquoted, self.separator)) + 1)
 
@@ -133,7 +139,9 @@ class _Parser:
             ends = ends[quotes.searchsorted(ends) % 2 == 0]
         return set(np.flatnonzero(np.bincount(ends.searchsorted(zeros) % self.width)).tolist())
 
-    def _split(self, data: pa.Buffer, kinds: list[pa.DataType], mark: str) -> pa.RecordBatch:
+    def _split(
+        self, data: pa.Buffer, kinds: list[pa.DataType], mark: str, markers: list[str]
+    ) -> pa.RecordBatch:
         has_quotes = bool((np.frombuffer(data, np.uint8) == ord('"')).any())  # Arrow is faster without
         names = [str(at) for at in self.kept or [0]]
         table = pyarrow.csv.read_csv(
@@ -150,7 +158,7 @@ class _Parser:
             pyarrow.csv.ConvertOptions(
                 column_types=dict(zip(names, kinds or [pa.string()] * len(names), strict=True)),
                 include_columns=names,
-                null_values=self.markers,
+                null_values=markers,
                 decimal_point=mark,
                 check_utf8=False,
             ),
