@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 
 from unpooled_worker.aggregates.products import pooled_floats
-from unpooled_worker.arrays import Floats, Integers
+from unpooled_worker.arrays import Floats, Integers, starts_of
 from unpooled_worker.pages import Page
 
 from .algebra import decimals, swept
@@ -39,13 +39,20 @@ class _Likelihood:
         rows, self._logistic = design.rows, start.family.link == "logit"
         needed = 8 * rows.own * (3 * design.width + 16 + points)
         rows.table.require_memory(needed, "the mixed model", "take fewer terms")
-        parts, groups, self._size = [np.zeros((design.width + 2, 0))], [np.zeros(0, np.int64)], 0
+        parts, groups, count = [np.zeros((design.width + 2, 0))], [np.zeros(0, np.int64)], 0
         for part, codes, size in rows.map(
             _page_rows, design.matrix, clusters, start.centres, start.beta.astype(float) * ~start.free
         ):
-            first = self._size if clusters.slot is None else 0
-            parts, groups, self._size = [*parts, part], [*groups, codes + first], first + size
-        every, self._groups = np.hstack(parts), np.concatenate(groups)
+            first = count if clusters.slot is None else 0
+            parts, groups, count = [*parts, part], [*groups, codes + first], first + size
+        # In the order of their groups, rows are summed and spread in runs, which is several times as fast.
+        every, codes = np.hstack(parts), np.concatenate(groups)
+        del parts
+        every, self._sizes = (
+            every.take(np.argsort(codes, kind="stable"), axis=1),
+            np.unique(codes, return_counts=True)[1],
+        )
+        self._starts = starts_of(self._sizes)[:-1]
         self._x, (self._y, self._offset) = (
             ((every[:-2] - start.centres[:, None]) / scales[:, None])[start.free],
             every[-2:],
@@ -53,23 +60,33 @@ class _Likelihood:
         self._constant = 0 if self._logistic else -gamma_logs(self._y + 1)[0].sum()
         self._nodes, weights = np.polynomial.hermite_e.hermegauss(points)
         self._log_weights = np.log(weights / weights.sum()) + self._nodes**2 / 2
-        self._modes, self._rows, self.rounds = np.zeros(self._size), rows, 0
+        self._modes, self._rows, self.rounds = np.zeros(len(self._sizes)), rows, 0
 
     def _sum(self, values: Floats) -> Floats:
-        return np.bincount(self._groups, values, self._size)
+        return np.add.reduceat(values, self._starts)
+
+    def _by_row(self, values: Floats) -> Floats:
+        return np.repeat(values, self._sizes)
 
     def _mean(self, eta: Floats) -> tuple[Floats, Floats]:
         """With the variance."""
         mean = 1 / (1 + np.exp(-eta)) if self._logistic else np.exp(eta)
         return mean, mean * (1 - mean) if self._logistic else mean
 
+    def _log_densities(self, eta: Floats, mean: Floats) -> Floats:
+        total = np.maximum(eta, 0) + np.log1p(np.exp(-np.abs(eta))) if self._logistic else mean
+        return self._sum(self._y * eta - total)
+
     @np.errstate(all="ignore")
-    def _own(self, point: Floats) -> Floats:
-        """This party's log-likelihood, after its gradient, which allows for the nodes' moving too."""
-        fixed, spread, groups, y = point[:-1] @ self._x + self._offset, point[-1], self._groups, self._y
+    def _own(self, point: Floats, valued: bool) -> Floats:
+        """This party's log-likelihood, after its gradient, which allows for the nodes' moving too.
+
+        Unless it is `valued`, only the gradient is right.
+        """
+        fixed, spread, y = point[:-1] @ self._x + self._offset, point[-1], self._y
         modes = self._modes
         for _ in range(200):
-            mean, variance = self._mean(fixed + spread * modes[groups])
+            mean, variance = self._mean(eta := fixed + self._by_row(spread * modes))
             residuals, weights = self._sum(y - mean), self._sum(variance)
             curvature = 1 + spread * spread * weights
             step = (spread * residuals - modes) / curvature
@@ -78,11 +95,11 @@ class _Likelihood:
             modes = modes + step / np.maximum(np.abs(spread * step), 1)
         self._modes, width = np.nan_to_num(modes), 1 / np.sqrt(curvature)
         nodes, logs, errors = modes + self._nodes[:, None] * width, [], []
+        own, several = mean, len(nodes) > 1  # a lone node is the mode, and has all the weight
         for node in nodes:
-            eta = fixed + spread * node[groups]
-            own = mean if len(nodes) == 1 else self._mean(eta)[0]
-            total = np.maximum(eta, 0) + np.log1p(np.exp(-np.abs(eta))) if self._logistic else own
-            logs.append(self._sum(y * eta - total) - node * node / 2)
+            if several:
+                own = self._mean(eta := fixed + self._by_row(spread * node))[0]
+            logs.append((self._log_densities(eta, own) if valued or several else 0) - node * node / 2)
             errors.append(y - own)
         every = np.array(logs) + self._log_weights[:, None]
         shares = np.exp(every - (peak := every.max(axis=0)))
@@ -94,8 +111,10 @@ class _Likelihood:
         bending = variance * (1 - 2 * mean) if self._logistic else variance
         bent = spread * spread * self._sum(bending)
         by_mode = (slopes.sum(axis=0) + by_curvature * bent * spread) / curvature
-        by_row = sum(share[groups] * error for share, error in zip(shares, errors, strict=True))
-        by_row += (by_curvature * spread * spread)[groups] * bending - (by_mode * spread)[groups] * variance
+        by_row = sum(self._by_row(share) * error for share, error in zip(shares, errors, strict=True))
+        by_row += (
+            self._by_row(by_curvature * spread * spread) * bending - self._by_row(by_mode * spread) * variance
+        )
         by_spread = (shares * sums * nodes).sum() + by_mode @ (residuals - spread * modes * weights)
         by_spread += by_curvature @ (2 * spread * weights + bent * modes)
         found = np.array([*self._x @ by_row, by_spread, value])
@@ -104,8 +123,11 @@ class _Likelihood:
     def evaluate(self, point: Floats) -> Local:
         self._rows.watch("fitting", None)
         self.rounds += 1
-        points = [point, *(point + _DIFFERENCE * np.eye(len(point)))]
-        found = -2 * pooled_floats(self._rows.table.pool, np.array([*map(self._own, points)]))
+        own = [
+            self._own(point, True),
+            *(self._own(near, False) for near in point + _DIFFERENCE * np.eye(len(point))),
+        ]
+        found = -2 * pooled_floats(self._rows.table.pool, np.array(own))
         hessian = (found[1:, :-1] - found[0, :-1]) / _DIFFERENCE
         return Local(found[0, -1], found[0, :-1], (hessian + hessian.T) / 2)
 
