@@ -1,6 +1,11 @@
 """Labels get codes in order of appearance, and take little memory however many there are."""
 
+import gc
+import shutil
+import sys
 import tracemalloc
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +19,9 @@ from unpooled_worker.disk import Spill
 from unpooled_worker.sources import Source
 from unpooled_worker.sources.arrays import labels_of, strings
 from unpooled_worker.sources.codes import Codebook
+from unpooled_worker.storage.engine import Engine
+from unpooled_worker.storage.page_files import fetch, write
+from unpooled_worker.storage.shard import Shard
 from unpooled_worker.tables.survey import loaded
 
 
@@ -70,12 +78,40 @@ def test_a_shard_does_not_hold_its_labels_in_memory(tmp_path):
     assert {column.name: [*column.labels] for column in shard.table.columns} == frame.to_dict("list")
 
 
-async def test_labels_in_use_do_not_follow_their_file():
-    async with cluster([frame := many_labels().assign(n=1)]) as running:
-        await running.data.schema()
-        manifest = next(running.folder.glob("cache/pages/*/*/manifest"))
-        manifest.write_bytes(b"")
-        assert await running.data.count(columns="n", where={"f": frame.f[9000]}) == 1
+@pytest.mark.parametrize("harm", [b"", b"\1" * 100_000], ids=["emptied", "overwritten"])
+async def test_labels_come_back_when_their_file_is_damaged(harm):
+    async with cluster([pd.DataFrame({"x": ["a", "b", "b"], "n": [1, 2, 3]})]) as running:
+        for _ in range(2):
+            for data in running.data, running.data.filter("n > 0"):
+                assert (await data.describe())["x"]["levels"] == {"a": 1, "b": 2}
+            for manifest in running.folder.rglob("manifest"):
+                manifest.write_bytes(harm)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings from /proc")
+async def test_no_view_keeps_the_space_of_a_deleted_cache():
+    async with cluster([pd.DataFrame({"x": ["a", "b", "b"], "n": [1, 2, 3]})]) as running:
+        for least in range(3):
+            await running.data.filter(f"n > {least}").describe()
+        shutil.rmtree(cache := running.folder / "cache")
+        await running.data.describe()
+        gc.collect()
+        mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(cache) in line]
+        assert mapped and not [line for line in mapped if "deleted" in line]
+
+
+def test_each_version_of_a_studys_manifest_opens_and_a_later_one_is_refused(tmp_path):
+    (path := tmp_path / "a.csv").write_text("n,x\n1,é\n2,b\n", "utf-8")
+    source = Source.at(path)
+    shard = loaded(source, tmp_path, 1, lambda _: None)
+    manifest = fetch(tmp_path / "manifest")
+    write(tmp_path / "manifest", replace(manifest, facts=manifest.facts | {"format": 3}))
+    with pytest.raises(StorageError, match="later release"):
+        Shard.open(source, tmp_path, Engine(1))
+    del manifest.facts["format"]
+    manifest.facts["table"]["columns"][1]["labels"] = ["é", "b"]
+    write(tmp_path / "manifest", replace(manifest, arrays=shard.pages.summary.arrays()))
+    assert Shard.open(source, tmp_path, Engine(1)).table == shard.table
 
 
 async def test_letter_case_is_merged_past_the_labels_that_have_codes(tmp_path):

@@ -46,8 +46,9 @@ def test_a_wide_file_is_decoded_in_bands_with_the_same_rows(tmp_path):
         ["a" * 5000, "b" * 5000] * 2500,
         [None] * 1000 + ["a" * 5000, "b" * 5000] * 2000,
         ["short"] * 200 + [f"{at:5000}" for at in range(4800)],
+        [None] * 128 + ["none"] * 872 + ["a" * 5000, "b" * 5000] * 2000,
     ],
-    ids=["repeated", "after empty rows", "after short ones"],
+    ids=["repeated", "after empty rows", "after short ones", "repeated after both"],
 )
 def test_long_texts_come_in_small_batches(tmp_path, notes):
     pq.write_table(pa.table({"note": notes}), path := tmp_path / "long.parquet")
@@ -101,3 +102,14 @@ async def test_a_table_too_wide_to_boost_is_refused_though_a_page_has_few_rows(m
     async with cluster([path], memory_limit="16MB", page_values=8000) as running:
         with pytest.raises(LimitError, match="histograms of up to"):
             await running.data.boost("label" if sparse else "c1")
+
+
+async def test_a_table_that_fits_is_boosted_though_one_partys_rows_would_not():
+    rng = np.random.default_rng(0)
+    frames = [
+        pd.DataFrame(values).add_prefix("x")
+        for values in (rng.normal(size=(300, 200)), np.zeros((5000, 200)))
+    ]
+    async with cluster(frames, memory_limit="16MB") as running:
+        model = await running.data.boost("x0", trees=1)
+    assert len(model.features) == 199

@@ -29,7 +29,9 @@ def _only_serves(path: Path) -> bool:
 
 async def probe(settings: TrackerSettings) -> None:
     if Access(settings).own_is_revoked:  # this also fails if the list cannot be used, as every call would
-        raise LinkError("the tracker's own certificate is revoked, so members refuse it; enrol it anew")
+        raise LinkError(
+            "the tracker's own certificate is revoked, so members refuse it; enrol it anew and restart it"
+        )
     host, port = settings.server_address
     address = Address(_LOOPBACK_OF.get(host, host), port)
     client = ClientSettings.model_construct(

@@ -47,10 +47,6 @@ class Spill:
         taken, self._spare = self._spare[:size], self._spare[size + -size % _ALIGNMENT :]
         return taken.view(dtype)
 
-    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        (kept := self.zeros(len(array), array.dtype))[:] = array
-        return kept
-
     def _mapped(self, size: int) -> NDArray[np.uint8]:
         with storing(), tempfile.TemporaryFile(dir=self._folder) as file:
             # Written out, since a full disk under a mapping would kill the process.

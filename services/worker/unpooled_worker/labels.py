@@ -1,8 +1,9 @@
 """A column's labels, packed end to end. As Python strings they would take several times the room."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,13 @@ class Labels:
 
     offsets: NDArray[np.int32]  # where each begins in `text`, and where the last one ends
     text: NDArray[np.uint8]  # UTF-8
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        spelled = [text.encode() for text in texts]
+        return cls(
+            np.cumsum([0, *map(len, spelled)], dtype=np.int32), np.frombuffer(b"".join(spelled), np.uint8)
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Labels) and [*self] == [*other]
@@ -36,4 +44,4 @@ class Labels:
         return self.text[self.offsets[code] : self.offsets[code + 1]].tobytes()
 
 
-NO_LABELS = Labels(np.zeros(1, np.int32), np.zeros(0, np.uint8))
+NO_LABELS = Labels.of([])

@@ -16,7 +16,7 @@ _TINIEST = np.nextafter(0, 1)
 Watch = Callable[[str, float | None], None]  # hears of progress, and raises once the work is not wanted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Page:
     """A run of rows. Its arrays are read-only, and stay valid for as long as they are held."""
 

@@ -23,7 +23,7 @@ from .texts import pooled_texts
 from .values import ColumnValues
 
 _MERGE_AT = 1 << 17
-_BYTES_A_CELL = 250  # while they are merged with as many again
+_BYTES_A_CELL, _BYTES_FOR_PAGES = 120, 30_000_000  # while they are merged with as many again
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def own_levels(values: ColumnValues, zeros: Integers, limits: Integers) -> tuple
         runs[2, firsts] = np.add.reduceat(runs[2], np.flatnonzero(firsts))
         too_many[np.bincount(runs[0, firsts], minlength=len(values)) > limits] = True
         runs = runs.compress(firsts & ~too_many[runs[0]], axis=1)
-        values.require_memory(_BYTES_A_CELL * runs.shape[1])
+        values.require_memory(_BYTES_FOR_PAGES + _BYTES_A_CELL * runs.shape[1])
         return runs
 
     for runs in values.scan(distinct, wanted, limits[wanted] + 1):

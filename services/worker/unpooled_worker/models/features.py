@@ -49,7 +49,7 @@ def found_categories(
 
 def label_coder(table: Table, column: int, levels: Sequence[Label]) -> Coder:
     """After the levels' codes comes one for any other, and then the one for a missing value."""
-    is_text, labels = column >= 0 and table.columns.text[column], table.agreed.labels[column]
+    is_text, labels = column >= 0 and table.columns.text[column], table.labels(column)
     if is_text and labels is None:
         raise LimitError(f"the column {table.columns.names[column]!r} of {table.name!r} has too many levels")
     codes = {

@@ -79,7 +79,7 @@ def _outcome(family: str, table: Table, predictor: Predictor) -> ModelVariable:
         and found.column >= 0
         and table.columns.text[found.column]
     ):
-        labels = table.agreed.labels[found.column]
+        labels = table.labels(found.column)
         has_others = np.array([labels is None or any(label not in TRUTH for label in labels)])
         if table.columns.holds[found.column] == "truth" or not table.pool.any(has_others)[0]:
             found = replace(

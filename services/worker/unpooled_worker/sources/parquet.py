@@ -3,17 +3,19 @@
 import mmap
 import tempfile
 from collections.abc import Iterator
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 lazy import pyarrow.parquet
 
 from .job import Job
 
 _BATCH_BYTES = 2**22
-_SAMPLE_ROWS = 128
-_SMALL_BYTES = 256  # a row group's column of this size has no long value
+_LEAST_ROWS = 128
+_UNSEEN_BYTES = 4096  # for a text in a large column, most of which its dictionary does not show
+_SMALL_BYTES = 1024  # a row group's column of this size has no long value
 _ROOM_A_VALUE = 64  # for the decoders: a quarter of the worker's memory
 _MAX_DECODER_BYTES = 2**22  # a dictionary and a page, each as stored and as decoded
 
@@ -33,17 +35,8 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: in
 
     room = max(job.block_values * _ROOM_A_VALUE, 2 * _MAX_DECODER_BYTES)
     bands = _bands(file, kept, room) if unique else [kept]
-    texts = {at for at in kept if not pa.types.is_primitive(schema.field(at).type)}
-    stored, row_bytes = _stored_sizes(file, {names[at] for at in texts}), 1
-    for band in bands:
-        if own := [at for at in band if at in texts]:
-            for batch in islice(read(own, _SAMPLE_ROWS), 1):
-                for at, cells in zip(own, batch, strict=True):
-                    mean, group = stored.get(names[at], (0, None))
-                    later = () if group is None else read([at], _SAMPLE_ROWS, [group])
-                    samples = map(_value_bytes, chain([cells], (its.column(0) for its in later)))
-                    row_bytes += max(mean, next(filter(None, samples), 0))
-    rows = min(rows, max(_BATCH_BYTES // row_bytes, _SAMPLE_ROWS))
+    if rows > _LEAST_ROWS:
+        rows = max(min(rows, _fitting_rows(file, {names[at] for at in kept}, room, job)), _LEAST_ROWS)
     if len(bands) == 1:
         yield from read(kept, rows)
         return
@@ -51,25 +44,34 @@ def parquet_batches(file: pyarrow.parquet.ParquetFile, kept: list[int], rows: in
         yield from _side_by_side([read(band, rows, [group]) for band in bands], job)
 
 
-def _value_bytes(sample: pa.Array) -> int:
-    values = sample.dictionary if pa.types.is_dictionary(sample.type) else sample
-    return int(values.nbytes // count) if (count := len(values) - values.null_count) else 0
+def _fitting_rows(file: pyarrow.parquet.ParquetFile, names: set[str], room: int, job: Job) -> int:
+    """So many rows fill a batch on average, and fit half the room even where the longest texts gather."""
+    leaves = [at for at, leaf in enumerate(file.schema) if {leaf.path, leaf.path.partition(".")[0]} & names]
+    texts = [leaf.path for leaf in map(file.schema.column, leaves) if leaf.physical_type == "BYTE_ARRAY"]
+    usual, longest = 1, dict.fromkeys(texts, 0)
+    coded = pyarrow.parquet.ParquetFile(
+        job.path, metadata=file.metadata, read_dictionary=texts, buffer_size=2**16, pre_buffer=False
+    )
+    with coded:
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            chunks = [*map(group.column, leaves)]
+            total = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+            usual = max(usual, total // max(group.num_rows, 1))
+            for chunk in chunks:
+                name, size = chunk.path_in_schema, chunk.total_uncompressed_size
+                if name in longest and size > max(longest[name], _SMALL_BYTES):
+                    (first,) = islice(coded.iter_batches(1, [number], [name], use_threads=False), 1)
+                    unseen = _UNSEEN_BYTES * (size > room)
+                    longest[name] = max(longest[name], unseen, _longest_in_dictionary(first.column(0)))
+    return min(_BATCH_BYTES // usual, room // 2 // max(sum(longest.values()), 1))
 
 
-def _stored_sizes(file: pyarrow.parquet.ParquetFile, names: set[str]) -> dict[str, tuple[int, int]]:
-    """Each column's most bytes a row in any row group, and that group.
-
-    The first rows may be unlike the rest.
-    """
-    places = [at for at, column in enumerate(file.schema) if column.path in names]
-    sizes: dict[str, tuple[int, int]] = {}
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        for chunk in map(group.column, places):
-            if (size := chunk.total_uncompressed_size) > _SMALL_BYTES:
-                found = size // max(group.num_rows, 1), number
-                sizes[chunk.path_in_schema] = max(sizes.get(chunk.path_in_schema, found), found)
-    return sizes
+def _longest_in_dictionary(cells: pa.Array) -> int:
+    """A text that repeats is stored once, so the stored sizes do not show it. Any row brings them all."""
+    if not pa.types.is_dictionary(cells.type):
+        return 0
+    return int(pc.max(pc.binary_length(cells.dictionary)).as_py() or 0)
 
 
 def _bands(file: pyarrow.parquet.ParquetFile, kept: list[int], room: int) -> list[list[int]]:

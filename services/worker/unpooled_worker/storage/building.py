@@ -16,7 +16,7 @@ from unpooled_worker.sources import Block, Column, Contents, until_sure
 from unpooled_worker.sources.model import Known
 
 from .arrow_pages import page_of
-from .shard import label_arrays, store_columns
+from .shard import MANIFEST_VERSION, label_arrays, store_columns
 
 Emit = Callable[[Block], None]
 Fill = Callable[[Emit, Known], Contents]
@@ -66,7 +66,12 @@ def _write(folder: Path, threads: int, fill: Fill, known: Known) -> Page:
     ]
     facts = {"pages": len(bounds), "version": content.hexdigest()[:16], "people": people, "bounds": bounds}
     arrays = summary.arrays() | label_arrays(table.columns)
-    return Page(0, table.rows, arrays, facts | {"table": vars(table) | {"columns": columns}})
+    return Page(
+        0,
+        table.rows,
+        arrays,
+        facts | {"format": MANIFEST_VERSION, "table": vars(table) | {"columns": columns}},
+    )
 
 
 def _identity(columns: list[Column]) -> Iterator[str]:

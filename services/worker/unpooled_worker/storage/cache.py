@@ -110,10 +110,11 @@ class CachedSource:
             return self._latest[1]
 
     def _is_lost(self, loading: Future[Shard]) -> bool:
-        """It failed for a passing cause, or the cache was deleted. For a database, that is a new state."""
-        if self.source.url or not loading.done() or loading.exception():
-            return _worth_retrying(loading)
-        return not os.path.exists(loading.result().pages.folder / MANIFEST)
+        """It failed for a passing cause, or the cache was deleted or damaged.
+
+        For a database, that is a new state.
+        """
+        return _worth_retrying(loading) or (not self.source.url and _has_lost_its_manifest(loading))
 
     def current(self, watch: Watch) -> Shard:
         """Whoever holds the shard sees this one version of the data."""
@@ -142,6 +143,8 @@ class CachedSource:
         try:
             age = time.time() - (self._home / _SNAPSHOT).stat().st_mtime
         except OSError:
+            return True
+        if self._latest and self._latest[0] == self._state() and _has_lost_its_manifest(self._latest[1]):
             return True
         if not is_server(self.source):
             return False
@@ -321,6 +324,10 @@ def _copy_checkpoints(earlier: Path, shard: Shard) -> None:
 
 def _lock_of(home: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(home / "lock", mode=0o600)
+
+
+def _has_lost_its_manifest(loading: Future[Shard]) -> bool:
+    return loading.done() and not loading.exception() and not loading.result().is_current()
 
 
 def _worth_retrying(loading: Future[Shard]) -> bool:

@@ -43,7 +43,8 @@ def _digest(*facts: object) -> str:
 
 class DerivedShards:
     def __init__(self) -> None:
-        self._opened: dict[Path, Shard] = {}
+        # By its manifest, so that each goes when that file changes or is forgotten.
+        self._opened: weakref.WeakKeyDictionary[Page, Shard] = weakref.WeakKeyDictionary()
         self._in_use: weakref.WeakSet[Pages] = weakref.WeakSet()
 
     def shard(self, bases: Sequence[Shard], recipe: object, make: Make, watch: Watch) -> Shard:
@@ -51,9 +52,11 @@ class DerivedShards:
         versions = [str(base.pages.folder) for base in bases]
         folder = bases[0].pages.folder / f"derived-{_digest(FORMAT, recipe)}-{_digest(versions)}"
         with storing():
-            if not (shard := self._opened.get(folder)) or not (folder / MANIFEST).exists():
+            if not (shard := self._opened.get(manifest) if (manifest := _manifest(folder)) else None):
                 _build(folder, make, watch, again=False)
-                shard = self._opened[folder] = Shard.open(bases[0].source, folder, bases[0].pages.engine)
+                shard = Shard.open(bases[0].source, folder, bases[0].pages.engine)
+                if manifest := _manifest(folder):
+                    self._opened[manifest] = shard
                 self._tidy(folder)
             os.utime(folder)
         # Only the request holds the way to mend it, which keeps the bases' pages from being removed.
@@ -70,9 +73,12 @@ class DerivedShards:
                 outdated = folder.name.split("-")[1] == newest.name.split("-")[1]
                 if folder not in used and (newer >= MAX_KEPT or outdated) and (folder / MANIFEST).exists():
                     _remove(folder)
-        for folder in list(self._opened):
-            if not folder.exists():
-                self._opened.pop(folder, None)
+
+
+def _manifest(folder: Path) -> Page | None:
+    with suppress(Damaged):
+        return fetch(folder / MANIFEST)
+    return None
 
 
 def _remove(folder: Path) -> None:
@@ -89,9 +95,8 @@ def _build(folder: Path, make: Make, watch: Watch, again: bool = True) -> None:
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=0.2)
         try:
-            with suppress(Damaged):
-                if not again and fetch(folder / MANIFEST):
-                    return
+            if not again and _manifest(folder):
+                return
             folder.mkdir(0o700, exist_ok=True)
             write(folder / MANIFEST, make(folder, watch))
         except BaseException:

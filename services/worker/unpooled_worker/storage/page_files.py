@@ -79,10 +79,14 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 
 def fetch(path: Path, keep: bool = True) -> Page:
+    return stamped(path, keep)[1]
+
+
+def stamped(path: Path, keep: bool = True) -> tuple[tuple[int, ...], Page]:
     try:
         now = stamp(path)
         if (known := _mapped.get(path)) and known[0] == now:
-            return known[1]
+            return known
         page = _map(path)
     except FileNotFoundError:
         raise Damaged(path.name) from None
@@ -91,7 +95,7 @@ def fetch(path: Path, keep: bool = True) -> Page:
             _mapped.pop(oldest, None)
     if keep:
         _mapped[path] = now, page
-    return page
+    return now, page
 
 
 def forget(folder: Path) -> None:

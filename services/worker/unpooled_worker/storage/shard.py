@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 from unpooled.protocol.errors import StorageError
 from unpooled_worker.aggregates.summary import Summary
 from unpooled_worker.arrays import Arrays
-from unpooled_worker.disk import Spill, storing
+from unpooled_worker.disk import storing
 from unpooled_worker.labels import Labels
 from unpooled_worker.pages import COLUMNS, Kind, Page, Watch
 from unpooled_worker.sources import Column, Contents, Source
 
 from .engine import Engine
-from .page_files import Damaged, fetch, load, path_of, write
+from .page_files import Damaged, load, path_of, stamp, stamped, write
 
 MANIFEST = "manifest"
+MANIFEST_VERSION = 2  # a study keeps column pages and their manifest, so earlier versions must still open
 _LABEL_PARTS = "offsets", "text"
+_content = itemgetter(0, 1, 3)  # of a stamp, without the time that changes when a study links the file
 
 
 def store_columns(page: Page, folder: Path, number: int) -> tuple[bytes, Summary]:
@@ -35,15 +39,13 @@ def label_arrays(columns: list[Column]) -> Arrays:
     }
 
 
-def _stored_labels(manifest: Page, spill: Spill) -> Iterator[Labels | None]:
-    """Copies, since they are kept and the manifest is not checked again."""
-    for at in range(len(manifest.facts["table"]["columns"])):
-        names = [f"{part} {at}" for part in _LABEL_PARTS]
-        yield (
-            Labels(*(spill.copy(manifest.arrays[name]) for name in names))
-            if names[0] in manifest.arrays
-            else None
-        )
+def _stored_column(manifest: Page, at: int, facts: dict[str, Any]) -> Column:
+    facts = facts | {key: tuple(facts[key]) for key in ("digits", "fits") if key in facts}
+    if "labels" in facts:  # version 1 has them as a list
+        facts["labels"] = Labels.of(facts["labels"])
+    elif f"text {at}" in manifest.arrays:
+        facts["labels"] = Labels(*(manifest.arrays[f"{part} {at}"] for part in _LABEL_PARTS))
+    return Column(**facts)
 
 
 def _on_page[T](
@@ -117,6 +119,7 @@ class Shard:
     people: int
     # A page holds whole people, in the order of their numbers. These are each page's first and last.
     bounds: list[tuple[int, int]]
+    stamp: tuple[int, ...]  # of its manifest
     facts: Any = None  # of how it was derived, if it was
 
     @property
@@ -125,13 +128,12 @@ class Shard:
 
     @classmethod
     def open(cls, source: Source, folder: Path, engine: Engine) -> Self:
-        manifest = fetch(folder / MANIFEST, keep=False)
+        """Its labels lie in the manifest, so it may be used only while it `is_current`."""
+        seen, manifest = stamped(folder / MANIFEST)
+        if manifest.facts.get("format", 1) > MANIFEST_VERSION:
+            raise StorageError(f"the pages of {source.path.name} are of a later release; upgrade this worker")
         table = manifest.facts["table"]
-        tuples = ("digits", "fits")
-        columns = [
-            Column(**c | {key: tuple(c[key]) for key in tuples if key in c} | {"labels": labels})
-            for c, labels in zip(table["columns"], _stored_labels(manifest, Spill(folder)), strict=True)
-        ]
+        columns = [_stored_column(manifest, at, facts) for at, facts in enumerate(table["columns"])]
         return cls(
             source,
             Contents(**table | {"columns": columns}),
@@ -139,5 +141,11 @@ class Shard:
             Pages(folder, manifest.facts["pages"], Summary.stored_in(manifest), engine),
             manifest.facts["people"],
             [*map(tuple, manifest.facts["bounds"])],
+            seen,
             manifest.facts.get("derived"),
         )
+
+    def is_current(self) -> bool:
+        with suppress(OSError):
+            return _content(stamp(self.pages.folder / MANIFEST)) == _content(self.stamp)
+        return False

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from unpooled.exact.pool import MaskedPool
 from unpooled_worker.aggregates.powers import Span
-from unpooled_worker.labels import NO_LABELS, Labels
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.source import Split
 from unpooled_worker.storage.derived import DerivedShards
@@ -47,7 +46,7 @@ class Agreement:
     # This party's own place in the table.
     first_row: int  # 0 in a split by rows, where no party knows the others' sizes
     slots: NDArray[np.int64]
-    labels: list[Labels | None]  # for each column, what its codes stand for; None if too many
+    places: NDArray[np.int64]  # among the shard's columns, or -1
     remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -110,10 +109,8 @@ class Agreement:
             clashes = case_clashes(pool, columns, table, slots, max_levels)
         folded = clashes if stated == {"merge"} else set()
         shard = conformed(shard, columns, rank, folded, derived, watch)
-        labels: list[Labels | None] = [NO_LABELS] * len(slots)
-        for place, column in zip(columns.places[rank].tolist(), shard.table.columns, strict=True):
-            if columns.text[place]:
-                labels[place] = None if column.many else column.labels or NO_LABELS
+        places = np.full(len(slots), -1)
+        places[columns.places[rank]] = np.arange(len(table.columns))
         sizes = np.array([table.rows, shard.people] if own.split == "rows" else [], np.int64)
         sizes, ((low, high),) = pool.together(
             partial(pool.sum, sizes), partial(pool.span, [shard.pages.summary.span])
@@ -135,7 +132,7 @@ class Agreement:
             span=(min(low, 0), max(high, 0)),
             first_row=(own.row_range or (0, 0))[0],
             slots=slots,
-            labels=labels,
+            places=places,
         )
 
 

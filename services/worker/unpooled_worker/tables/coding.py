@@ -110,7 +110,7 @@ def stated_factors(table: Table, terms: Sequence[Term]) -> list[Factor]:
             labels = labels if term.levels else [*agreed.parties]
             coder = Coder.listing(len(labels) + 1, [], [], code)
         elif term.levels:
-            own = agreed.labels[column] if agreed.columns.text[column] else None
+            own = table.labels(column) if agreed.columns.text[column] else None
             coder = Coder.of_labels(3, dict.fromkeys(term.levels, 1), own, 0)
         elif term.range:
             edges = term.range[: 1 + (term.range[1] < np.inf)]
@@ -161,7 +161,7 @@ def _presence(table: Table, terms: Sequence[Term]) -> Flags:
     flags = []
     for term in terms:
         column = table.column_of(term)
-        labels = table.agreed.parties if column < 0 else table.agreed.labels[column]
+        labels = table.agreed.parties if column < 0 else table.labels(column)
         table.require_sound(np.array([column]), labels=True)
         levels, folded = [*map(str, term.levels or ())], column in table.agreed.folded
         own = {*levels, *map(str.lower, levels)}.intersection(labels or ())

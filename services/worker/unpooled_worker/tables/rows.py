@@ -200,10 +200,10 @@ class Rows:
             np.where(slots == ABSENT, 0, self.own),
             agreed.columns.text[columns],
             agreed.columns.dated[columns],
-            [agreed.labels[column] for column in columns.tolist()],
+            [*map(self.table.labels, columns.tolist())],
             agreed.span,
             agreed.rows,
-            partial(self.table.require_answer_memory, what="counting the levels", advice=FEWER),
+            partial(self.table.require_answer_memory, what="counting the levels or ranks", advice=FEWER),
         )
 
     def values_by(

@@ -11,6 +11,7 @@ from unpooled.protocol.errors import DataError, LimitError, PolicyError, UsageEr
 from unpooled.protocol.terms import PARTY, Term
 from unpooled.protocol.views import View
 from unpooled_worker.arrays import Integers
+from unpooled_worker.labels import NO_LABELS, Labels
 from unpooled_worker.pages import Watch
 from unpooled_worker.sources.model import MAX_LABELS
 from unpooled_worker.storage.checkpoints import Checkpoints
@@ -69,6 +70,13 @@ class Table:
     def column_pool(self) -> Pool:
         """Those who hold parts of one column: in a split by columns, this party alone."""
         return Pool() if self.agreed.split == "columns" else self.pool
+
+    def labels(self, column: int) -> Labels | None:
+        """What this party's codes stand for, or None if it has too many."""
+        if not self.columns.text[column] or (place := self.agreed.places[column]) < 0:
+            return NO_LABELS
+        own = self.shard.table.columns[place]
+        return None if own.many else own.labels or NO_LABELS
 
     def remembered[T](self, key: Hashable, work: Callable[[], T]) -> T:
         """What took rounds to find of these rows. If every party still has it, that takes one."""

@@ -11,6 +11,7 @@ from unpooled_worker.pages import Page
 from .plan import Plan
 
 _SPARE_HISTOGRAMS = 12  # for each node in hand: those of the pages in flight, and the words on the wire
+_SURE_SHARE = 0.75  # tied values and the least size of a bin leave fewer cuts than a sample suggests
 _SAMPLE_SHARE = 32  # the sample has one value for so many bytes of the memory
 
 
@@ -42,7 +43,7 @@ def nodes_at_once(request: Boost, plan: Plan, cells: int) -> int:
 
 
 def require_room(request: Boost, plan: Plan, cuts: int) -> None:
-    """For at least so many cuts. The error tells nothing of their number, which may be one party's."""
+    """For at least so many cuts."""
     if (cuts + 2 * (width := len(plan.features))) * _bytes_a_cell(request, plan) > plan.memory:
         raise _too_many(request, plan, width * (_most_bins(request, plan) + 2), "up to ")
 
@@ -60,9 +61,13 @@ def _spread_rows(page: Page, slots: Integers, count: int) -> NDArray[np.float32]
 
 
 def foreseen_cuts(request: Boost, plan: Plan) -> int:
-    """Before the long search, from a sample of this party's rows and columns. It errs low."""
+    """Before the long search, from a sample of the rows and columns. It errs low.
+
+    Cuts are quantiles, so a party's values get them in proportion to its rows. Weights could undo that.
+    """
     (rows, reading), most = plan.readings[0], _most_bins(request, plan)
-    if (len(plan.features) * (most + 2) * _bytes_a_cell(request, plan) <= plan.memory) or not most:
+    fits = len(plan.features) * (most + 2) * _bytes_a_cell(request, plan) <= plan.memory
+    if fits or not most or request.weights:
         return 0
     slots = reading.features.slots
     slots = slots[:: -(-len(slots) * most * _SAMPLE_SHARE // plan.memory)]
@@ -72,4 +77,5 @@ def foreseen_cuts(request: Boost, plan: Plan) -> int:
             break
         parts.append(part)
     sample = np.sort(np.hstack(parts))
-    return int(((sample[:, 1:] > sample[:, :-1]).sum(axis=1) - 1).clip(0).sum())
+    own = ((sample[:, 1:] > sample[:, :-1]).sum(axis=1) - 1).clip(0).sum()
+    return int(rows.table.pool.sum(np.array([own * rows.own // rows.count]))[0] * _SURE_SHARE)
