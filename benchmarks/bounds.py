@@ -85,6 +85,10 @@ CASES: dict[str, tuple[Callable[[], pd.DataFrame], Callable[[Any], Any]]] = {
         lambda: labels(100_000, 100, 90_000, 20),
         lambda data: data.describe(columns=["x0"]),
     ),
+    "100,000 notes of 2,000 characters": (
+        lambda: labels(100_000, 1, 300_000, 2000),
+        lambda data: data.describe(),
+    ),
     "Table 1 of 200 columns": (lambda: numbers(20_000, 200), lambda data: data.table1("g")),
     "correlations of 200 columns": (lambda: numbers(30_000, 200), lambda data: data.corr(columns=first(200))),
     "correlations of 120 columns": (lambda: numbers(30_000, 120), lambda data: data.corr(columns=first(120))),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,8 +17,9 @@ from hypothesis import strategies as st
 from cluster import cluster
 from unpooled.protocol.errors import StorageError
 from unpooled_worker.disk import Spill
-from unpooled_worker.sources import Source
+from unpooled_worker.sources import Source, read
 from unpooled_worker.sources.arrays import labels_of, strings
+from unpooled_worker.sources.blocks import Decoder
 from unpooled_worker.sources.codes import Codebook
 from unpooled_worker.storage.engine import Engine
 from unpooled_worker.storage.page_files import fetch, write
@@ -121,3 +123,13 @@ async def test_letter_case_is_merged_past_the_labels_that_have_codes(tmp_path):
         (tmp_path / f"{rank}.toml").write_text(f'path = "{rank}.csv"\nletter_case = "merge"')
     async with cluster(sorted(tmp_path.glob("*.toml"))) as running:
         assert await running.data.filter("x = 'yes'").count(columns="n") == 3
+
+
+def test_a_page_of_long_free_text_ends_early(tmp_path):
+    notes = [f"{at:.>4000}" for at in range(8000)]
+    pd.DataFrame({"note": notes}).to_parquet(path := tmp_path / "notes.parquet")
+    blocks = []
+    (column,) = read(Source.at(path), blocks.append, {}, block_values=50_000, threads=1).columns
+    assert max(block.exact.nbytes for block in blocks if block.exact) < 6e6  # the late notes have 16 MB
+    decode = Decoder(column, pa.string())
+    assert [note for block in blocks for note in decode(block.values[0], block.exact).to_pylist()] == notes

@@ -30,6 +30,7 @@ from .source import Source, name_key
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.I)
 _REMARK = re.compile(r"\b[^\W\d]{2}|=")  # unlike <5, 12kg and V45
 _MAX_FOOTER_ROWS = 5
+_EXACT_BYTES_A_VALUE = 24  # only long texts pass this, and their blocks end early
 
 
 class DenseTable:
@@ -55,7 +56,7 @@ class DenseTable:
         self._last: tuple[Job, int, Floats, pa.RecordBatch] | None = None
         self._separator = ""
         self._separators: dict[Path, str] = {}
-        self.rows = self._width = 0
+        self.rows = self._width = self._exact_bytes = 0
         self.constants: dict[str, str | None] = {}  # cells that each row of the next file has
         self.titles: dict[str, str] = {}
 
@@ -209,14 +210,19 @@ class DenseTable:
             self._emit = lambda _: None
         room = self._block_rows - sum(part.rows for part in self._waiting)
         while block.rows >= room:
-            self._emit(stacked([*self._waiting, rows_of(block, slice(0, room))]))
-            self._waiting, block, room = [], rows_of(block, slice(room, block.rows)), self._block_rows
-        self._waiting += [block] if block.rows else []
+            self._waiting.append(rows_of(block, slice(0, room)))
+            self.flush()
+            block, room = rows_of(block, slice(room, block.rows)), self._block_rows
+        if block.rows:
+            self._waiting.append(block)
+            self._exact_bytes += 0 if block.exact is None else block.exact.nbytes
+            if self._exact_bytes > _EXACT_BYTES_A_VALUE * self._job.block_values:
+                self.flush()
 
     def flush(self) -> None:
         if self._waiting:
             self._emit(stacked(self._waiting))
-        self._waiting = []
+        self._waiting, self._exact_bytes = [], 0
 
     def finish(self, notes: dict[str, str]) -> Contents:
         self._refuse_total()

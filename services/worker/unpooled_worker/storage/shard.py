@@ -147,5 +147,5 @@ class Shard:
 
     def is_current(self) -> bool:
         with suppress(OSError):
-            return _content(stamp(self.pages.folder / MANIFEST)) == _content(self.stamp)
+            return bool(_content(stamp(self.pages.folder / MANIFEST)) == _content(self.stamp))
         return False
